@@ -1,9 +1,11 @@
 """Tensors, the reverse walk over the tape, and ops with hand-derived backward passes."""
 
-# Importing these registers the NumPy calls that they implement.
-from . import derived, einsum, fourier, linalg, rearrangements, special  # noqa: F401
-from .derivatives import grad, jacobian, vjp
-from .elementwise import (
+from .modes import no_grad
+from .node import Array as Array, Backward as Backward
+from .numpy_api import derived, einsum, rearrangements  # noqa: F401 (they register NumPy calls)
+from .operation import OPS as OPS, Op as Op, ResultAndBackward as ResultAndBackward, op
+from .ops import fourier, linalg, special  # noqa: F401 (they register NumPy calls)
+from .ops.elementwise import (
     add,
     divide,
     exp,
@@ -18,16 +20,22 @@ from .elementwise import (
     subtract,
     tanh,
 )
-from .forward import jvp
-from .linear import layer_norm, matmul
-from .modes import no_grad
-from .node import Array as Array, Backward as Backward
-from .operation import OPS as OPS, Op as Op, ResultAndBackward as ResultAndBackward, op
-from .piecewise import abs as abs, clip, maximum, minimum, relu, where
-from .reductions import log_softmax, logsumexp, max as max, mean, min as min, softmax, sum as sum
-from .shapes import broadcast_to, concatenate, flip, reshape, split, stack, swapaxes, transpose
+from .ops.linear import layer_norm, matmul
+from .ops.piecewise import abs as abs, clip, maximum, minimum, relu, where
+from .ops.reductions import (
+    log_softmax,
+    logsumexp,
+    max as max,
+    mean,
+    min as min,
+    softmax,
+    sum as sum,
+)
+from .ops.shapes import broadcast_to, concatenate, flip, reshape, split, stack, swapaxes, transpose
+from .ops.trigonometry import cos, sin
 from .tensor import Tensor, data_of, detach, map_tensors, needs_grad as needs_grad
-from .trigonometry import cos, sin
+from .transforms.derivatives import grad, jacobian, vjp
+from .transforms.forward import jvp
 
 __all__ = [
     "Tensor",

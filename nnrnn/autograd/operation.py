@@ -14,10 +14,10 @@ from numpy import ndarray  # which Python finds faster than `np.ndarray`, for ev
 
 from ..authorship import is_ours
 from .gradients import read_only
-from .guard import Upstream
 from .modes import grad_enabled
 from .node import Array, Backward, Kind, Node
 from .tensor import NUMPY, Tensor, data_of, needs_grad, wrap
+from .transforms.guard import Upstream
 from .trees import leaves, map_leaves
 
 #: What a rule returns: its result (a tuple if there are several) and its backward pass.

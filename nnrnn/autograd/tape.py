@@ -12,8 +12,8 @@ from heapq import heappop, heappush
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .gradients import Totals
-from .guard import walk_with_guard
 from .node import Array, Node
+from .transforms.guard import walk_with_guard
 
 if TYPE_CHECKING:
     from .tensor import Tensor

@@ -9,18 +9,18 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .dispatch import (
+from .gradients import LARGE
+from .modes import complex_step, grad_enabled, replaying
+from .node import Array, Node
+from .numpy_api.dispatch import (
     NUMPY as NUMPY,
     NumPyProtocols,
     call,
     data_of as data_of,
     needs_grad as needs_grad,
 )
-from .gradients import LARGE
-from .guard import refuse_write_through
-from .modes import complex_step, grad_enabled, replaying
-from .node import Array, Node
 from .tape import backpropagate
+from .transforms.guard import refuse_write_through
 from .trees import map_leaves
 
 #: How often `backward` has run. Optimisers use it to tell new gradients from old ones.

@@ -8,9 +8,9 @@ import numpy as np
 
 from .. import arguments
 from ..autograd import Array, data_of, jvp, no_grad
-from ..autograd.derivatives import check_size
-from ..autograd.higher_order import NoSuchDerivative
-from ..autograd.norms import euclidean_norm
+from ..autograd.numpy_api.norms import euclidean_norm
+from ..autograd.transforms.derivatives import check_size
+from ..autograd.transforms.higher_order import NoSuchDerivative
 from ..loop import scan
 from ..loop.step import Arrays, Result, Step
 from ..nn.module import mode

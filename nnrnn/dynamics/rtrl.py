@@ -13,11 +13,11 @@ import numpy as np
 
 from .. import arguments
 from ..autograd import Array, Tensor, detach, needs_grad
-from ..autograd.derivatives import check_size
 from ..autograd.gradients import or_zeros
-from ..autograd.higher_order import gradients
 from ..autograd.modes import grad_enabled, grad_mode
 from ..autograd.operation import attach
+from ..autograd.transforms.derivatives import check_size
+from ..autograd.transforms.higher_order import gradients
 from ..autograd.trees import named_leaves
 from ..recurrent import Cell, State
 from ..recurrent.cell import starting_state

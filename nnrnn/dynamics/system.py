@@ -11,12 +11,12 @@ import numpy as np
 
 from .. import arguments
 from ..autograd import Array, data_of
-from ..autograd.derivatives import check_size
 from ..autograd.gradients import or_zeros
-from ..autograd.guard import walk_with_guard
-from ..autograd.higher_order import variable
 from ..autograd.modes import grad_mode, switched
 from ..autograd.tape import walk
+from ..autograd.transforms.derivatives import check_size
+from ..autograd.transforms.guard import walk_with_guard
+from ..autograd.transforms.higher_order import variable
 from ..loop.by_row import RowTotals, by_row
 from ..loop.run import Options, run_loop
 from ..loop.step import Arrays, Flags, Inputs, Result

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..autograd import Tensor, grad, needs_grad
-from ..autograd.derivatives import read_from_outside
-from ..autograd.forward import Level
 from ..autograd.modes import grad_mode
+from ..autograd.transforms.derivatives import read_from_outside
+from ..autograd.transforms.forward import Level
 from ..nn import Module
 from ..nn.module import mode
 

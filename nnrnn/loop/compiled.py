@@ -10,8 +10,8 @@ import numpy as np
 
 from .. import compiler
 from ..autograd import Array, Backward
-from ..autograd.guard import guarding
 from ..autograd.modes import switched
+from ..autograd.transforms.guard import guarding
 from ..trace.errors import unsupported
 from .recompute import Outcome
 from .step import Arrays, BoundStep, Flags, Inputs, Step

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Array, Backward, Tensor, data_of, needs_grad, op
-from ..autograd.forward import Level, innermost
 from ..autograd.gradients import or_zeros
-from ..autograd.higher_order import gradients, variable
 from ..autograd.modes import grad_mode
 from ..autograd.node import Kind, Node
-from ..autograd.shapes import unmask
+from ..autograd.ops.shapes import unmask
 from ..autograd.tensor import wrap
+from ..autograd.transforms.forward import Level, innermost
+from ..autograd.transforms.higher_order import gradients, variable
 from .step import Arrays, Flags, Inputs, Result, Step, as_constant
 from .step_cache import variants_for
 

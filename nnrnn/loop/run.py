@@ -14,10 +14,10 @@ import numpy as np
 
 from .. import compiler
 from ..autograd import Array, Backward, Tensor, data_of, needs_grad
-from ..autograd.forward import innermost
 from ..autograd.modes import complex_step, grad_enabled
 from ..autograd.node import Kind, Node
 from ..autograd.operation import results_of, snapshot
+from ..autograd.transforms.forward import innermost
 from ..blas import single_threaded
 from . import bptt
 from .by_row import by_row, one_row_at_a_time

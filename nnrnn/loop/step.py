@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..autograd import Array, data_of
-from ..autograd.derivatives import record_call
 from ..autograd.gradients import or_zeros, unbroadcast, zeros_for
-from ..autograd.guard import guarded, guarding, is_concrete
-from ..autograd.linear import as_rows
-from ..autograd.shapes import unmask
+from ..autograd.ops.linear import as_rows
+from ..autograd.ops.shapes import unmask
 from ..autograd.tensor import wrap
+from ..autograd.transforms.derivatives import record_call
+from ..autograd.transforms.guard import guarded, guarding, is_concrete
 from ..trace import CellRuleError
 from ..trace.fingerprint import Described, Fingerprint
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from .. import arguments
 from ..autograd import Tensor, data_of, detach, needs_grad
-from ..autograd.derivatives import read_from_outside
-from ..autograd.higher_order import variable
 from ..autograd.modes import grad_enabled, grad_mode
 from ..autograd.node import numbers
 from ..autograd.tensor import wrap
+from ..autograd.transforms.derivatives import read_from_outside
+from ..autograd.transforms.higher_order import variable
 from ..autograd.trees import Branch, bind, leaves, members, walk
 from .module import Module, Parameter
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import arguments, blas
 from ..autograd import Array, ResultAndBackward, data_of, layer_norm, op, vjp, where
-from ..autograd.linear import as_rows
+from ..autograd.ops.linear import as_rows
 from ..autograd.trees import bind, walk
 from ..seeding import dropout_mask, generator
 from . import init

@@ -12,8 +12,8 @@ import numpy as np
 
 from ..autograd import Array, Op, ResultAndBackward, op
 from ..autograd.gradients import unbroadcast
-from ..autograd.linear import as_rows
 from ..autograd.modes import grad_enabled
+from ..autograd.ops.linear import as_rows
 from ..compiler import Program
 from ..trace import Sweep, TracedStep, Tracing
 

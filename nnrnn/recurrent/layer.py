@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import arguments
 from ..autograd import Array, Tensor, where
-from ..autograd.shapes import unmask
+from ..autograd.ops.shapes import unmask
 from ..autograd.trees import leaves, map_leaves, members
 from ..loop.controls import Controls
 from ..nn import Module

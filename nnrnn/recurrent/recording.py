@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Array, Tensor, data_of
-from ..autograd.higher_order import gradients
 from ..autograd.modes import grad_mode
 from ..autograd.tensor import conjugated, wrap
+from ..autograd.transforms.higher_order import gradients
 from ..autograd.trees import walk
 from ..loop import bptt
 from ..loop.recompute import Engine, Outcome

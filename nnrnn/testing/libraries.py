@@ -13,10 +13,10 @@ import numpy as np
 
 from ..authorship import is_ours, package_of
 from ..autograd import Array, Tensor, data_of
-from ..autograd.higher_order import gradients
 from ..autograd.modes import grad_mode
 from ..autograd.operation import as_array
 from ..autograd.tensor import conjugated
+from ..autograd.transforms.higher_order import gradients
 from ..nn import Module
 
 Function = Callable[[dict[str, Any]], list[Any]]  # from a library's arrays, by name, to outputs

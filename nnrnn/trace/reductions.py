@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from ..autograd.reductions import axes_of
+from ..autograd.ops.reductions import axes_of
 from .batched import REAL_CALLS, Batched, Order, as_unbatched, numbered, same_for_all, traces
 from .elementwise import common_type, in_precision
 from .errors import RowsMixed

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ..autograd import Tensor, data_of
-from ..autograd.guard import Upstream
-from ..autograd.names import written_by
+from ..autograd.numpy_api.names import written_by
+from ..autograd.transforms.guard import Upstream
 from ..autograd.trees import leaves, map_leaves
 from .errors import CellRuleError, broken, unsupported
 

@@ -4,9 +4,9 @@ from . import optim, schedules
 from .batching import pad
 from .ctc import ctc_loss
 from .evaluation import predict
-from .gradients import clip_grad_norm
 from .loop import fit
 from .losses import accuracy, binary_cross_entropy, cross_entropy, mse_loss
+from .optim.gradients import clip_grad_norm
 from .per_sample import per_sample_grads
 from .run import History
 

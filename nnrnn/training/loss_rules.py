@@ -15,7 +15,7 @@ from ..autograd.gradients import sum_of_squares
 from ..autograd.modes import complex_step
 from ..autograd.node import Kind, Node
 from ..autograd.operation import results_of
-from ..autograd.shapes import unmask
+from ..autograd.ops.shapes import unmask
 
 
 @op

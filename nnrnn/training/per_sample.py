@@ -14,13 +14,13 @@ import numpy as np
 
 from .. import blas
 from ..autograd import Array, Tensor, data_of, needs_grad
-from ..autograd.derivatives import check_size
 from ..autograd.gradients import Sparse, or_zeros, unbroadcast
-from ..autograd.higher_order import gradients, variable
 from ..autograd.modes import grad_mode, switched
 from ..autograd.node import Node
 from ..autograd.tape import Seeds, walk
 from ..autograd.tensor import conjugated, seed_for
+from ..autograd.transforms.derivatives import check_size
+from ..autograd.transforms.higher_order import gradients, variable
 from ..autograd.trees import leaves, map_leaves, members, rebuild
 from ..checkpoint.description import in_library
 from ..loop.by_row import RowTotals, by_row
@@ -31,7 +31,7 @@ from .calling import Criterion, Measure, forward
 from .losses import binary_cross_entropy, cross_entropy, mse_loss
 from .sources import Stored
 
-_ELEMENTWISE = ("nnrnn.autograd.elementwise", "nnrnn.autograd.piecewise")
+_ELEMENTWISE = ("nnrnn.autograd.ops.elementwise", "nnrnn.autograd.ops.piecewise")
 
 
 def per_sample_grads(

@@ -16,7 +16,7 @@ from ..seeding import generator, seeded
 from . import settings, snapshots
 from .calling import Criterion
 from .evaluation import evaluate
-from .optimizer import Optimizer
+from .optim.optimizer import Optimizer
 from .sources import Place, Stored, Stream
 
 

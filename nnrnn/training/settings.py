@@ -17,7 +17,7 @@ from ..autograd.trees import members
 from ..checkpoint.description import Unsaved, attributes_of, function_name, in_library, is_plain
 from ..checkpoint.holders import COLLECTIONS, is_holder, state_of
 from ..nn import Module
-from .optimizer import Optimizer
+from .optim.optimizer import Optimizer
 
 _OTHER = "an array or object"
 

@@ -13,8 +13,8 @@ from ..autograd.trees import leaves, named_leaves
 from ..nn import Module, Parameter
 from .batching import Batch
 from .calling import Criterion, forward
-from .gradients import clip_unchecked
-from .optimizer import Optimizer
+from .optim.gradients import clip_unchecked
+from .optim.optimizer import Optimizer
 
 
 class Update:

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
-from nnrnn.autograd.numpy_calls import KEYWORDS
+from nnrnn.autograd.numpy_api.numpy_calls import KEYWORDS
 from nnrnn.trace.expansions import expansion_of
 
 precisions = pytest.mark.parametrize("dtype", [np.float32, np.float64])

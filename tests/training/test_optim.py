@@ -41,7 +41,7 @@ def descend(model, optimizer, steps, zero_grad=True):
 @pytest.mark.parametrize("dtype", [float, complex])
 def test_updates_match_pytorch_when_gradients_come_and_go(name, options, dtype, monkeypatch):
     torch = pytest.importorskip("torch")
-    monkeypatch.setattr("nnrnn.training.optimizer.CHUNK", 7)
+    monkeypatch.setattr("nnrnn.training.optim.optimizer.CHUNK", 7)
     rng = np.random.default_rng(0)
 
     def draw(shape):

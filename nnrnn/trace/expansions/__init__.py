@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from ...autograd import sigmoid
-from ...autograd.names import name_of
-from ...autograd.numpy_calls import (
+from ...autograd.numpy_api.names import name_of
+from ...autograd.numpy_api.numpy_calls import (
     DERIVED,
     Table,
     floating,
     floating_alike,
     refusing_other_arguments,
 )
-from ...autograd.special import ndtr
+from ...autograd.ops.special import ndtr
 from . import elementary, linalg, special
 
 _REAL: Table = {

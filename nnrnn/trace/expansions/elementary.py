@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ...autograd import Array
-from ...autograd.numpy_calls import converted
-from ...autograd.special import polynomial
+from ...autograd.numpy_api.numpy_calls import converted
+from ...autograd.ops.special import polynomial
 
 _LOG_2 = math.log(2)
 _LARGE = 1e9  # above this, 1 + x * x rounds to x * x

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...autograd import Array
-from ...autograd.linalg import SlogdetResult
+from ...autograd.ops.linalg import SlogdetResult
 
 
 class _Round(NamedTuple):

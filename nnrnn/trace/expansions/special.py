@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from ...autograd import Array
-from ...autograd.special import BERNOULLI, polynomial
+from ...autograd.ops.special import BERNOULLI, polynomial
 from .elementary import terms
 
 _ERFC_CENTRE = 3.75  # (x - c) / (x + c) maps the positive numbers onto (-1, 1)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ..node import Array
+from ..operation import ResultAndBackward, built_in, op
+from ..tensor import NUMPY
 from .elementwise import sigmoid
-from .node import Array
-from .operation import ResultAndBackward, built_in, op
-from .tensor import NUMPY
 
 #: The Bernoulli numbers B2, B4, ..., which the asymptotic series of the gamma function share.
 BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510

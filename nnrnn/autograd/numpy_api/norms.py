@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from .complex_parts import imag, is_complex, real
-from .node import Array
+from ..node import Array
+from ..operation import ResultAndBackward, built_in, op
+from ..ops.complex_parts import imag, is_complex, real
+from ..ops.piecewise import abs
+from ..ops.reductions import Axis, axes_of, squeezed
+from ..tensor import Tensor, data_of, needs_grad
 from .numpy_calls import floating, floating_alike, implements, operand
-from .operation import ResultAndBackward, built_in, op
-from .piecewise import abs
-from .reductions import Axis, axes_of, squeezed
-from .tensor import Tensor, data_of, needs_grad
 
 
 def _safe_scale(peak: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .complex_parts import conj
+from ..ops.complex_parts import conj
 from .numpy_calls import converted, implements, operand
 
 Labels = Sequence[Hashable]  # one for each axis

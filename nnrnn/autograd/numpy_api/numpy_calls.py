@@ -7,10 +7,10 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from ..node import Array
+from ..operation import as_array
+from ..tensor import NUMPY, Tensor
 from .names import name_of
-from .node import Array
-from .operation import as_array
-from .tensor import NUMPY, Tensor
 
 Table: TypeAlias = dict[Any, Callable[..., Any]]
 F = TypeVar("F", bound=Callable[..., Any])

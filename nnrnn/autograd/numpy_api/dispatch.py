@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .gradients import Array, read_only
-from .guard import Upstream
-from .modes import grad_enabled
+from ..gradients import Array, read_only
+from ..modes import grad_enabled
+from ..transforms.guard import Upstream
+from ..trees import leaves, map_leaves
 from .names import name_of, takes, written_by
-from .trees import leaves, map_leaves
 
 #: NumPy function -> the op that stands in for it on tensors. The op modules fill it.
 NUMPY: dict[Any, Callable[..., Any]] = {}

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from ..node import Array
+from ..numpy_api.numpy_calls import implements
+from ..operation import ResultAndBackward, built_in, op
+from ..tensor import data_of
+from ..transforms.guard import guarding, is_concrete
 from .complex_parts import conj, imag, is_complex, is_perturbed, refuse_perturbed
-from .guard import guarding, is_concrete
-from .node import Array
-from .numpy_calls import implements
-from .operation import ResultAndBackward, built_in, op
-from .tensor import data_of
 
 # NumPy's own named tuples, which it does not export.
 SlogdetResult: Any = type(np.linalg.slogdet(np.eye(1)))

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..node import Array
+from ..numpy_api.numpy_calls import floating, floating_alike
+from ..operation import ResultAndBackward, built_in, op
 from .complex_parts import is_perturbed
-from .node import Array
-from .numpy_calls import floating, floating_alike
-from .operation import ResultAndBackward, built_in, op
 from .piecewise import abs
 
 

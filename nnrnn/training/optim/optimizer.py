@@ -6,10 +6,10 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from .. import arguments, compiler
-from ..authorship import is_ours
-from ..autograd import Array, Tensor
-from ..autograd.trees import map_leaves
+from ... import arguments, compiler
+from ...authorship import is_ours
+from ...autograd import Array, Tensor
+from ...autograd.trees import map_leaves
 from .gradients import checked_parameters, mark_applied, with_gradients
 
 #: Tensors, or groups of them such as `{"params": tensors, "lr": 0.1}`.

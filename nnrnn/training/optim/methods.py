@@ -4,12 +4,9 @@ import math
 
 import numpy as np
 
-from ..autograd import Array
-from ..checkpoint.store import OPTIMIZERS
-from .gradients import clip_grad_norm
+from ...autograd import Array
+from ...checkpoint.store import OPTIMIZERS
 from .optimizer import Optimizer, Parameters
-
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "clip_grad_norm"]
 
 
 class SGD(Optimizer):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .node import Array
-from .operation import ResultAndBackward, built_in, op
-from .tensor import data_of
+from ..node import Array
+from ..operation import ResultAndBackward, built_in, op
+from ..tensor import data_of
 
 
 @built_in(np.matmul)

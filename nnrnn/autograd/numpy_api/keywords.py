@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from . import piecewise, reductions, shapes
+from ..ops import piecewise, reductions, shapes
+from ..ops.reductions import Axis
+from ..tensor import NUMPY, data_of
 from .numpy_calls import KEYWORDS, converted, floating, implements, operand
-from .reductions import Axis
-from .tensor import NUMPY, data_of
 
 _for_op = functools.partial(implements, also_in=KEYWORDS)
 

@@ -18,10 +18,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from .gradients import Totals, has_nan
-from .modes import switched
-from .node import Array, Backward, Node
-from .trees import leaves, map_leaves
+from ..gradients import Totals, has_nan
+from ..modes import switched
+from ..node import Array, Backward, Node
+from ..trees import leaves, map_leaves
 
 T = TypeVar("T", bound=Totals)
 

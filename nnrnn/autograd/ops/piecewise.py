@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ..node import Array
+from ..operation import ResultAndBackward, built_in, op
+from ..tensor import NUMPY
 from .complex_parts import conj, is_complex, is_perturbed
-from .node import Array
-from .operation import ResultAndBackward, built_in, op
-from .tensor import NUMPY
 
 
 @built_in()

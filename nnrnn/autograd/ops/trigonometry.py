@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from ..node import Array
+from ..numpy_api.norms import hypot
+from ..operation import ResultAndBackward, built_in, op
 from .complex_parts import is_complex
-from .node import Array
-from .norms import hypot
-from .operation import ResultAndBackward, built_in, op
 
 
 @built_in(np.sin)

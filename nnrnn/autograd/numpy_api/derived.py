@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from .complex_parts import conj, imag, is_complex, real
+from ..ops.complex_parts import conj, imag, is_complex, real
+from ..ops.reductions import Axis, axes_of, logsumexp
+from ..tensor import Tensor
 from .keywords import masked
 from .norms import hypot, vector_norm
 from .numpy_calls import DERIVED, converted, floating, floating_alike, implements, operand
-from .reductions import Axis, axes_of, logsumexp
-from .tensor import Tensor
 
 DERIVED[np.hypot] = hypot
 implements(np.positive)(lambda x: np.copy(x))

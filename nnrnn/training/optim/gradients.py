@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import arguments
-from ..autograd import Array, Tensor
-from ..autograd.gradients import read_only, sum_of_squares
-from ..autograd.tensor import backward_passes
+from ... import arguments
+from ...autograd import Array, Tensor
+from ...autograd.gradients import read_only, sum_of_squares
+from ...autograd.tensor import backward_passes
 
 
 def clip_grad_norm(parameters: Iterable[Tensor], max_norm: float) -> float:

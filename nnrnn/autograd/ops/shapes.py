@@ -8,10 +8,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from .gradients import Sparse
-from .node import Array
-from .operation import ResultAndBackward, as_array, attach, built_in, op, snapshot
-from .tensor import Tensor, data_of, needs_grad
+from ..gradients import Sparse
+from ..node import Array
+from ..operation import ResultAndBackward, as_array, attach, built_in, op, snapshot
+from ..tensor import Tensor, data_of, needs_grad
 
 
 @built_in()

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from .modes import complex_step
-from .node import Array
-from .numpy_calls import implements
-from .operation import ResultAndBackward, op
+from ..modes import complex_step
+from ..node import Array
+from ..numpy_api.numpy_calls import implements
+from ..operation import ResultAndBackward, op
 
 
 def is_complex(x: Any) -> bool:

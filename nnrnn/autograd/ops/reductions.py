@@ -5,11 +5,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from .gradients import quick_sum, spread
-from .node import Array
-from .numpy_calls import floating
-from .operation import ResultAndBackward, built_in, op
-from .tensor import data_of
+from ..gradients import quick_sum, spread
+from ..node import Array
+from ..numpy_api.numpy_calls import floating
+from ..operation import ResultAndBackward, built_in, op
+from ..tensor import data_of
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 

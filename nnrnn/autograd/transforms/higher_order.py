@@ -14,14 +14,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .gradients import Sparse, Totals, unbroadcast
+from ..gradients import Sparse, Totals, unbroadcast
+from ..modes import grad_mode, replaying, switched
+from ..node import Array, Backward, Node, numbers
+from ..operation import ResultAndBackward, attach, op, snapshot
+from ..tape import Seeds, walk
+from ..tensor import Tensor, data_of, needs_grad, wrap
+from ..trees import leaves
 from .guard import Upstream, is_concrete, settled, walk_with_guard
-from .modes import grad_mode, replaying, switched
-from .node import Array, Backward, Node, numbers
-from .operation import ResultAndBackward, attach, op, snapshot
-from .tape import Seeds, walk
-from .tensor import Tensor, data_of, needs_grad, wrap
-from .trees import leaves
 
 
 class NoSuchDerivative(TypeError):

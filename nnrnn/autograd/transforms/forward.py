@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .gradients import Sparse
+from ..gradients import Sparse
+from ..modes import grad_enabled, grad_mode
+from ..node import Array, Node, numbers
+from ..operation import as_array, results_of, snapshot
+from ..tensor import Tensor, data_of, needs_grad, wrap
+from ..trees import leaves, map_leaves, named_leaves, outline, unflatten
 from .guard import is_concrete, settled
 from .higher_order import NoSuchDerivative, dead_end, gradients, on_tensors, replay, variable
-from .modes import grad_enabled, grad_mode
-from .node import Array, Node, numbers
-from .operation import as_array, results_of, snapshot
-from .tensor import Tensor, data_of, needs_grad, wrap
-from .trees import leaves, map_leaves, named_leaves, outline, unflatten
 
 
 def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:

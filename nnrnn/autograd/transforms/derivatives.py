@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from ..gradients import or_zeros
+from ..modes import complex_step, grad_enabled, grad_mode
+from ..node import Array, numbers
+from ..operation import as_array, attach
+from ..tape import backpropagate
+from ..tensor import Tensor, conjugated, data_of, needs_grad, seed_for, wrap
 from .forward import as_results, inexact, innermost, probe
-from .gradients import or_zeros
 from .guard import is_concrete, settled
 from .higher_order import NoSuchDerivative, age, gradients, variable
-from .modes import complex_step, grad_enabled, grad_mode
-from .node import Array, numbers
-from .operation import as_array, attach
-from .tape import backpropagate
-from .tensor import Tensor, conjugated, data_of, needs_grad, seed_for, wrap
 
 #: The most memory that one Jacobian may take.
 MAX_JACOBIAN_BYTES = 2 << 30

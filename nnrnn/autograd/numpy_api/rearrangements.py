@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from ..tensor import data_of
 from .keywords import reshape
 from .numpy_calls import converted, implements, operand
-from .tensor import data_of
 
 implements(np.ravel)(lambda a, order="C": reshape(a, -1, order))
 implements(np.fliplr)(lambda m: np.flip(m, 1))

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ..node import Array
+from ..numpy_api.numpy_calls import implements
+from ..operation import ResultAndBackward, op
 from .complex_parts import refuse_perturbed
-from .node import Array
-from .numpy_calls import implements
-from .operation import ResultAndBackward, op
 
 
 def _resized(x: Array, size: int, axis: int) -> Array:

@@ -1,0 +1,1 @@
+"""The ops: rules over arrays, each with its hand-derived backward pass."""

@@ -1,0 +1,1 @@
+"""Derivatives built on the tape: `grad`, forward mode, higher orders, and the guard against NaN."""
