@@ -1,11 +1,11 @@
 """Models to and from PyTorch and ONNX, and as objectives for `scipy.optimize`."""
 
 from .objective import Objective
-from .onnx_export import to_onnx
-from .onnx_import import from_onnx
-from .states import state_from_torch, state_to_torch
-from .torch_export import in_torch, to_torch
-from .torch_import import from_torch
+from .onnx.reader import from_onnx
+from .onnx.writer import to_onnx
+from .torch.reader import from_torch
+from .torch.states import state_from_torch, state_to_torch
+from .torch.writer import in_torch, to_torch
 
 __all__ = [
     "Objective",

@@ -1,6 +1,6 @@
 """Write vectors.npz: what PyTorch computes for a few small models, for tests that run without it.
 
-    python tests/interop/make_vectors.py path/to/lstm.py
+    python tests/interop/torch/make_vectors.py path/to/lstm.py
 
 lstm.py defines the PyTorch LayerNorm LSTM that `LSTMNetwork` ports. No number comes from nnrnn.
 """

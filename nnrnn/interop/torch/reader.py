@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import arguments
-from ..models import LSTMNetwork, StackedLSTM
-from ..nn import Dropout, Embedding, LayerNorm, Linear
-from ..recurrent import GRU, LSTM, RNN, Bidirectional, LayerNormLSTMCell, ProjectedLSTMCell, Stack
-from ..recurrent.stacks import check_dropout_between_layers
-from ..seeding import seeded
-from .layout import fill, kind_of, mode_of, require
+from ... import arguments
+from ...models import LSTMNetwork, StackedLSTM
+from ...nn import Dropout, Embedding, LayerNorm, Linear
+from ...recurrent import GRU, LSTM, RNN, Bidirectional, LayerNormLSTMCell, ProjectedLSTMCell, Stack
+from ...recurrent.stacks import check_dropout_between_layers
+from ...seeding import seeded
+from ..layout import fill, kind_of, mode_of, require
 from .state_dicts import as_array, folded, plain_name, selected
 
 _BUILT_IN = "RNN LSTM GRU RNNCell LSTMCell GRUCell Linear Embedding LayerNorm Dropout"

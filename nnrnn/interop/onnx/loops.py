@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..autograd import data_of
-from ..autograd.trees import bind, leaves, unflatten
-from ..nn import seeded
-from ..recurrent import GRUCell, LSTMCell, PeepholeLSTMCell, RNNCell, VariationalDropout
-from ..recurrent.cell_step import CellView
-from .layout import ONNX_GATES, arrays_of, initial_state, kind_of, reordered
-from .onnx_graph import Graph
-from .onnx_values import Value, stored, traced
+from ...autograd.trees import leaves, unflatten
+from ...nn import seeded
+from ...recurrent import GRUCell, LSTMCell, PeepholeLSTMCell, RNNCell, VariationalDropout
+from ..layout import ONNX_GATES, arrays_of, initial_state, kind_of, reordered
+from .graph import Graph
+from .step import check_step, take_step
+from .values import Value, stored, traced
 
 _CELLS = {RNNCell: "RNN", LSTMCell: "LSTM", PeepholeLSTMCell: "LSTM", GRUCell: "GRU"}
 
@@ -57,12 +56,6 @@ def _weights(op: str, cell: Any) -> dict[str, np.ndarray]:
     if "peephole_i" in arrays:
         weights["P"] = np.concatenate([arrays[f"peephole_{gate}"] for gate in "iof"])
     return weights
-
-
-def _check_step(layer: Any, x: Value, context: dict[str, Value]) -> None:
-    """Have a layer check its cell's step, by running it over no steps on the NumPy engine."""
-    zeros = {key: np.zeros((1, *value.shape), value.dtype) for key, value in context.items()}
-    bind(layer, {"cell.compiled": False})(np.zeros((1, 0, *x.shape), x.dtype), context=zeros)
 
 
 class LoopWriter:
@@ -174,27 +167,20 @@ class LoopWriter:
         rows = replace(x, is_sequence=False)  # `project` takes all steps as rows
         projected = traced(add, self.dtype, self.mask, cell, lambda c, x: c.project(x), rows)
 
-        flat = CellView(cell).step(layer.outputs, (), context)
-
         def body_input(value: Value) -> Value:
             shape = [1, "batch", value.size]
             return replace(value, name=body.input(body.new_name("in"), value.stored_dtype, shape))
 
         def step(cell: Any, x: Any, state: Any, context: Any) -> Any:
             try:
-                values, _ = flat.call(cell, (x,), tuple(state), tuple(leaves(context)))
+                return take_step(layer, cell, x, state, context)
             except TypeError as error:
                 raise ValueError(f"{error}. If it needs a context, pass context=.") from error
-            new = [
-                data_of(value).astype(old.dtype) for value, old in zip(values, state, strict=False)
-            ]
-            outputs = tuple([*new, *values[len(new) :]][number] for number in flat.outputs or ())
-            return new, outputs if layer.outputs else outputs[0]
 
         old, x_now = list(map(body_input, starts.values())), body_input(projected)
         active = body.input(body.new_name("in"), bool, [1, "batch", 1]) if self.mask else ""
         new, outputs = traced(body, self.dtype, active, cell, step, x_now, old, context)
-        _check_step(layer, x, context)
+        check_step(layer, x, context)
         if active:  # a row that has ended keeps its state
             pairs = zip(old, new, strict=True)
             new = [

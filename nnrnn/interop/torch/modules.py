@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..nn import LayerNorm, Linear
-from ..recurrent import LayerNormLSTMCell
-from .layout import kind_of, levels_of
+from ...nn import LayerNorm, Linear
+from ...recurrent import LayerNormLSTMCell
+from ..layout import kind_of, levels_of
 
 
 def _expect(kind: type, *parts: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd import data_of
+from ...autograd import data_of
 
 
 def as_array(value: Any) -> np.ndarray:

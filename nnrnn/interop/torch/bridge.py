@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..autograd import Tensor
-from ..autograd.modes import grad_mode
-from ..autograd.tape import backpropagate
-from ..autograd.tensor import conjugated, wrap
-from ..autograd.trees import bind, leaves, map_leaves, walk
-from ..nn import Module, Parameter, seeded
+from ...autograd import Tensor
+from ...autograd.modes import grad_mode
+from ...autograd.tape import backpropagate
+from ...autograd.tensor import conjugated, wrap
+from ...autograd.trees import bind, leaves, map_leaves, walk
+from ...nn import Module, Parameter, seeded
 
 #: Each of our tensors that a call reads, with the PyTorch tensor that receives its gradient.
 Sources = dict[Tensor, Any]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .layout import require
+from ..layout import require
 
 
 class Graph:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import arguments
-from ..recurrent import (
+from ... import arguments
+from ...recurrent import (
     Bidirectional,
     GRUCell,
     Layer,
@@ -18,10 +18,10 @@ from ..recurrent import (
     Reverse,
     RNNCell,
 )
-from ..seeding import seeded
-from .layout import ONNX_GATES, fill, reordered, require
-from .onnx_constants import NotConstant, Scope, constant, constant_state, nodes_of
-from .onnx_files import read_model
+from ...seeding import seeded
+from ..layout import ONNX_GATES, fill, reordered, require
+from .constants import NotConstant, Scope, constant, constant_state, nodes_of
+from .files import read_model
 
 _INPUTS: tuple[str, ...] = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 _INPUTS += ("W_scale", "W_zero_point", "R_scale", "R_zero_point")  # of a quantised node

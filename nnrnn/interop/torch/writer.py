@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..autograd.trees import walk
-from ..models import LSTMNetwork, StackedLSTM
-from ..nn import Dropout, Embedding, LayerNorm, Linear, Module, Parameter
-from ..recurrent import (
+from ...autograd.trees import walk
+from ...models import LSTMNetwork, StackedLSTM
+from ...nn import Dropout, Embedding, LayerNorm, Linear, Module, Parameter
+from ...recurrent import (
     Cell,
     GRUCell,
     Layer,
@@ -17,7 +17,7 @@ from ..recurrent import (
     Recurrent,
     RNNCell,
 )
-from .layout import arrays_of, frozen_names, initial_state, kind_of, levels_of, mode_of, require
+from ..layout import arrays_of, frozen_names, initial_state, kind_of, levels_of, mode_of, require
 
 _CELLS = {RNNCell: "RNN", LSTMCell: "LSTM", ProjectedLSTMCell: "LSTM", GRUCell: "GRU"}
 
@@ -49,7 +49,7 @@ def in_torch(function: Module | Callable[..., Any]) -> Any:
             "in_torch takes an nnrnn module or a function of nnrnn tensors, "
             f"but got {getattr(function, '__name__', type(function).__name__)}"
         )
-    from .torch_bridge import TorchModule, call
+    from .bridge import TorchModule, call
 
     return TorchModule(function) if isinstance(function, Module) else partial(call, function)
 
@@ -98,9 +98,9 @@ def _twin(module: Any, nn: Any) -> Any:
     if kind is Dropout and not module.variational:
         return nn.Dropout(module.p)
     if kind in (LayerNormLSTMCell, StackedLSTM, LSTMNetwork):
-        from . import torch_modules
+        from . import modules
 
-        return getattr(torch_modules, kind.__name__.removeprefix("LayerNorm"))(module)
+        return getattr(modules, kind.__name__.removeprefix("LayerNorm"))(module)
     if isinstance(module, Layer):
         return _stack(module, nn)
     name, settings = _settings(module)

@@ -6,10 +6,10 @@ We keep one `(h, c)` for each cell. PyTorch keeps one `h` and one `c`, with a ro
 from collections.abc import Callable
 from typing import Any
 
-from ..autograd import Tensor
-from ..models import LSTMNetwork, StackedLSTM
-from ..recurrent import Cell, State
-from .layout import require
+from ...autograd import Tensor
+from ...models import LSTMNetwork, StackedLSTM
+from ...recurrent import Cell, State
+from ..layout import require
 from .state_dicts import as_array
 
 

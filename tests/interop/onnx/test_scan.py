@@ -6,8 +6,8 @@ import pytest
 import nnrnn
 from nnrnn import Bidirectional, Linear, Network, Parameter, Recurrent, Residual, Saved, Stack
 from nnrnn.interop import to_onnx
+from tests.interop.onnx.test_writer import BODIES as NATIVE, batch, runner
 from tests.interop.parity import close
-from tests.interop.test_onnx_export import BODIES as NATIVE, batch, runner
 
 LENGTHS = np.array([5, 0, 1, 3])
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..trace.graph import Node, nodes_of
-from .onnx_graph import Graph
+from ...trace.graph import Node, nodes_of
+from .graph import Graph
 
 
 def _expm1(add: Graph, one: Any, x: str) -> str:

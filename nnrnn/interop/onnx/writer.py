@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from .. import arguments
-from ..autograd import no_grad
-from ..autograd.trees import map_leaves, named_leaves
-from ..models import LSTMNetwork, Network, StackedLSTM
-from ..nn import Embedding, LayerNorm, Linear, RMSNorm
-from ..nn.module import mode
-from ..recurrent import Bidirectional, Cell, Layer, Recurrent, Residual, Reverse, Stack
-from ..recurrent.compose import joined, merged
-from ..recurrent.layer import checked_steps
-from .layout import kind_of
-from .onnx_graph import Graph
-from .onnx_loops import LoopWriter, operator_for
-from .onnx_values import Value, traced
+from ... import arguments
+from ...autograd import no_grad
+from ...autograd.trees import map_leaves, named_leaves
+from ...models import LSTMNetwork, Network, StackedLSTM
+from ...nn import Embedding, LayerNorm, Linear, RMSNorm
+from ...nn.module import mode
+from ...recurrent import Bidirectional, Cell, Layer, Recurrent, Residual, Reverse, Stack
+from ...recurrent.compose import joined, merged
+from ...recurrent.layer import checked_steps
+from ..layout import kind_of
+from .graph import Graph
+from .loops import LoopWriter, operator_for
+from .values import Value, traced
 
 
 def to_onnx(

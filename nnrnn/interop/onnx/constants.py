@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .layout import require
+from ..layout import require
 
 #: Maps the name of a constant to its initializer or node, and any other name to that of the
 #: run-time value on which it depends.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .layout import require
+from ..layout import require
 
 
 def read_model(source: Any) -> Any:

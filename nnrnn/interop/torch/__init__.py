@@ -1,0 +1,1 @@
+"""Copying modules and states to and from PyTorch, and running our modules inside its models."""
