@@ -18,9 +18,9 @@ from ..autograd.tape import backpropagate
 from ..nn import Module
 from ..nn.module import mode
 from ..recurrent import Trace, record
-from ..training.calling import Criterion, Measure, forward
-from ..training.run import History
-from ..training.sources import Stored
+from ..training.fitting.calling import Criterion, Measure, forward
+from ..training.fitting.run import History
+from ..training.fitting.sources import Stored
 from .sensitivity import influence_matrix, taping
 
 if TYPE_CHECKING:

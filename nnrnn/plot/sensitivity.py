@@ -12,9 +12,9 @@ from ..autograd.modes import grad_mode
 from ..autograd.tape import backpropagate
 from ..nn import Embedding, Module
 from ..nn.module import mode
-from ..training.batching import Batch
-from ..training.calling import forward
-from ..training.update import tape_of
+from ..training.data import Batch
+from ..training.fitting.calling import forward
+from ..training.fitting.update import tape_of
 
 
 def influence_matrix(model: Module, x: Any, **sequence_arguments: Any) -> np.ndarray:

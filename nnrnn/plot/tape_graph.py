@@ -8,7 +8,7 @@ import numpy as np
 from ..autograd import Array, Tensor
 from ..autograd.tape import backpropagate
 from ..autograd.tensor import conjugated
-from ..training.update import tape_of
+from ..training.fitting.update import tape_of
 
 MAX_TENSORS = 2000
 

@@ -1,14 +1,14 @@
 """Losses, optimisers, schedules, and the loops that train and run a model."""
 
 from . import optim, schedules
-from .batching import pad
 from .ctc import ctc_loss
-from .evaluation import predict
-from .loop import fit
+from .data import pad
+from .fitting.evaluation import predict
+from .fitting.loop import fit
+from .fitting.run import History
 from .losses import accuracy, binary_cross_entropy, cross_entropy, mse_loss
 from .optim.gradients import clip_grad_norm
 from .per_sample import per_sample_grads
-from .run import History
 
 __all__ = [
     "History",

@@ -13,7 +13,7 @@ from ..autograd.modes import grad_enabled
 from ..autograd.trees import leaves
 from ..loop.controls import Controls
 from . import loss_rules
-from .batching import TIME_MAJOR_HINT, checked_weights
+from .data import TIME_MAJOR_HINT, checked_weights
 
 _REARRANGING = ("reshape", "getitem", "index", "transpose")  # ops that change no value
 

@@ -26,10 +26,10 @@ from ..checkpoint.description import in_library
 from ..loop.by_row import RowTotals, by_row
 from ..nn import Module
 from ..recurrent import Cell
-from .batching import Batch
-from .calling import Criterion, Measure, forward
+from .data import Batch
+from .fitting.calling import Criterion, Measure, forward
+from .fitting.sources import Stored
 from .losses import binary_cross_entropy, cross_entropy, mse_loss
-from .sources import Stored
 
 _ELEMENTWISE = ("nnrnn.autograd.ops.elementwise", "nnrnn.autograd.ops.piecewise")
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nnrnn
 from nnrnn import Linear, Network, Tensor, plot, record
-from nnrnn.training.run import History
+from nnrnn.training.fitting.run import History
 
 X = np.random.default_rng(0).standard_normal((3, 6, 2))
 

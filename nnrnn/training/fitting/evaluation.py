@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import arguments
-from ..autograd import Array, data_of, no_grad
-from ..autograd.trees import leaves, map_leaves, unflatten
-from ..loop.controls import mask_of
-from ..nn import Module
-from ..nn.module import mode
-from .batching import Batch, Ragged, Samples, is_lazy
+from ... import arguments
+from ...autograd import Array, data_of, no_grad
+from ...autograd.trees import leaves, map_leaves, unflatten
+from ...loop.controls import mask_of
+from ...nn import Module
+from ...nn.module import mode
+from ..data import Batch, Ragged, Samples, is_lazy
 from .calling import Criterion, blas_threads_for, forward
 from .sources import Stored, Stream
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ..checkpoint import CheckpointError
-from ..checkpoint.archive import identity
-from ..checkpoint.store import restore, save_over
-from ..nn import Module
-from ..seeding import generator, seeded
-from . import settings, snapshots
+from ...checkpoint import CheckpointError
+from ...checkpoint.archive import identity
+from ...checkpoint.store import restore, save_over
+from ...nn import Module
+from ...seeding import generator, seeded
+from .. import resume as settings, snapshots
+from ..optim.optimizer import Optimizer
 from .calling import Criterion
 from .evaluation import evaluate
-from .optim.optimizer import Optimizer
 from .sources import Place, Stored, Stream
 
 

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import arguments
-from ..nn import Module
-from ..nn.module import mode
+from ... import arguments
+from ...nn import Module
+from ...nn.module import mode
+from ..optim import Adam, Optimizer
+from ..schedules import Schedule
+from ..snapshots import go_back
 from .calling import Criterion, Measure, blas_threads_for
 from .evaluation import check_first_sample
-from .optim import Adam, Optimizer
 from .run import History, Run
-from .schedules import Schedule
-from .snapshots import go_back
 from .sources import Stored, Stream
 from .update import Update
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import arguments
-from ..autograd import Tensor
-from ..autograd.tape import backpropagate
-from ..autograd.trees import leaves, named_leaves
-from ..nn import Module, Parameter
-from .batching import Batch
+from ... import arguments
+from ...autograd import Tensor
+from ...autograd.tape import backpropagate
+from ...autograd.trees import leaves, named_leaves
+from ...nn import Module, Parameter
+from ..data import Batch
+from ..optim.gradients import clip_unchecked
+from ..optim.optimizer import Optimizer
 from .calling import Criterion, forward
-from .optim.gradients import clip_unchecked
-from .optim.optimizer import Optimizer
 
 
 class Update:

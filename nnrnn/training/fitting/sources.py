@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd import Array
-from ..autograd.trees import leaves, members
-from ..checkpoint.description import in_library
-from ..nn import Module
-from ..seeding import generator, seeded
-from .batching import TUPLE_HINT, Batch, Samples
+from ...autograd import Array
+from ...autograd.trees import leaves, members
+from ...checkpoint.description import in_library
+from ...nn import Module
+from ...seeding import generator, seeded
+from ..data import TUPLE_HINT, Batch, Samples
 from .calling import Criterion, find_per_step_outputs
 
 

@@ -8,17 +8,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .. import blas
-from ..autograd import Array, Tensor, no_grad
-from ..autograd.trees import leaves, map_leaves, named_leaves, unflatten
-from ..checkpoint.description import in_library
-from ..nn import Module
-from ..nn.module import mode
-from ..recurrent import Layer
-from ..recurrent.state import BidirectionalState, StackState, State
-from ..seeding import seeded
-from .batching import Batch, Samples
-from .losses import RowError, count_of, divisor_for, reduce
+from ... import blas
+from ...autograd import Array, Tensor, no_grad
+from ...autograd.trees import leaves, map_leaves, named_leaves, unflatten
+from ...checkpoint.description import in_library
+from ...nn import Module
+from ...nn.module import mode
+from ...recurrent import Layer
+from ...recurrent.state import BidirectionalState, StackState, State
+from ...seeding import seeded
+from ..data import Batch, Samples
+from ..losses import RowError, count_of, divisor_for, reduce
 
 #: A loss or a metric: `(output, target)`, and `lengths=` for padded per-step outputs.
 Measure: TypeAlias = Callable[..., Any]

@@ -1,0 +1,1 @@
+"""`fit` and `predict`: how a model, its data and a loss are brought together."""
