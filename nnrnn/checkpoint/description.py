@@ -20,9 +20,7 @@ from ..autograd.trees import members
 from ..nn import Module, Parameter
 from . import holders
 from .archive import MAX_DEPTH, PLAIN_KINDS, TOO_DEEP, CheckpointError
-
-_SCALARS = {np.dtype(code).name: np.dtype(code).type for code in "?bBhHiIqQefdFD"}
-_PLAIN_TYPES = (bool, int, float, complex, str, np.str_)
+from .state import PLAIN_TYPES, SCALARS, is_helper, is_plain
 
 
 @dataclass(eq=False)  # hashable, since it may stand for the key of a dict
@@ -31,6 +29,7 @@ class Unsaved:
 
     name: str
     is_callable: bool
+    state: Any = None  # the `state_dict()` of a helper
 
 
 def label(value: Any) -> str:
@@ -82,27 +81,6 @@ def function_name(value: Any) -> str | None:
     return next((name for name, f in _library_functions().items() if f is value), None)
 
 
-def is_weight(value: Any) -> bool:
-    """Whether `value` is a parameter, even a frozen one, or a leaf tensor that is trained."""
-    is_trained = isinstance(value, Tensor) and value.requires_grad and value.node is None
-    return is_trained or isinstance(value, Parameter)
-
-
-def is_plain(value: Any, depth: int = 0) -> bool:
-    """Whether `value` is only numbers, strings, arrays and untrained tensors, in containers."""
-    if holders.is_holder(value):
-        return depth < MAX_DEPTH and is_plain(holders.state_of(value), depth + 1)
-    if isinstance(value, list | tuple | dict):
-        parts = (part for pair in members(value) for part in pair)
-        return depth < MAX_DEPTH and all(is_plain(part, depth + 1) for part in parts)
-    if type(value) is Tensor:
-        return not is_weight(value)
-    if type(value) in (np.ndarray, np.memmap):
-        return value.dtype.kind in PLAIN_KINDS
-    is_scalar = isinstance(value, np.generic) and value.dtype.name in _SCALARS
-    return is_scalar or value is None or type(value) in _PLAIN_TYPES
-
-
 class Writer:
     """Turns values into JSON, and collects their arrays.
 
@@ -123,17 +101,17 @@ class Writer:
         def child(key: Any, member: Any) -> Any:
             return self.write(member, f"{place}.{key}", depth + 1)
 
-        if isinstance(value, np.generic) and value.dtype.name in _SCALARS:
+        if isinstance(value, np.generic) and value.dtype.name in SCALARS:
             return {"scalar": value.dtype.name, "value": self.write(value.item(), place, depth)}
         kind = type(value)
         if kind is float and not math.isfinite(value):
             return {"float": str(value)}
         if kind is complex:
             return {"complex": [child("real", value.real), child("imag", value.imag)]}
-        if value is None or kind in _PLAIN_TYPES:
+        if value is None or kind in PLAIN_TYPES:
             return value
         if isinstance(value, list | tuple):
-            items = [child(*pair) for pair in enumerate(value)]
+            items = [child(*pair) for pair in members(value)]
             return items if isinstance(value, list) else {"tuple": items}
         if isinstance(value, dict):
             return {"dict": [[child("key", key), child(key, v)] for key, v in value.items()]}
@@ -160,6 +138,8 @@ class Writer:
             return {**node, "module": kind.__name__, "library": library, "attributes": attributes}
         if function := function_name(value):
             return {"function": function}
+        if is_helper(value):
+            return self._unsaved(value, place) | {"state": child("state", value.state_dict())}
         return self._unsaved(value, place)
 
     def _unsaved(self, value: Any, place: str) -> dict[str, Any]:
@@ -202,7 +182,7 @@ class Reader:
             case {"complex": [real, imag]}:
                 return complex(self.read(real, depth + 1), self.read(imag, depth + 1))
             case {"scalar": str(dtype), "value": value}:
-                return _known(_SCALARS, dtype)(self.read(value, depth))
+                return _known(SCALARS, dtype)(self.read(value, depth))
             case {"tuple": list(items)}:
                 return tuple(self.read(items, depth))
             case {"dict": list(pairs)}:
@@ -238,7 +218,7 @@ class Reader:
                 return _known(_library_functions(), name)
             case {"unsaved": str(name), "callable": bool(is_callable)}:
                 self.foreign.append(name)
-                return Unsaved(name, is_callable)
+                return Unsaved(name, is_callable, self.read(node.get("state"), depth + 1))
         raise CheckpointError(f"its description holds an unknown entry: {node!r:.80}")
 
 

@@ -55,27 +55,20 @@ def from_state(kind: Any, state: Any) -> Any:
 
 
 def can_refill(own: Any, like: Any) -> bool:
-    """Whether `own` can take the state of `like` in place, which keeps other references valid."""
-    if type(own) is not type(like) or not is_holder(own) or isinstance(own, frozenset | bytes):
+    """Whether both are random generators of one kind, so that `own` can take the other's state.
+
+    A generator is refilled in place, since a function may draw from it. A collection is replaced,
+    as a list is, so that one which the caller also holds is never emptied.
+    """
+    if type(own) is not type(like) or not is_holder(own) or isinstance(own, COLLECTIONS):
         return False
-    if isinstance(own, deque):
-        return bool(own.maxlen == like.maxlen)
-    if isinstance(own, np.random.RandomState | np.random.Generator):
-        return bool(state_of(own)["bit_generator"] == state_of(like)["bit_generator"])
-    return True
+    is_pythons = isinstance(own, random.Random)
+    return is_pythons or state_of(own)["bit_generator"] == state_of(like)["bit_generator"]
 
 
 def refill(holder: Any, state: Any) -> None:
-    """Give `holder` this state, in place."""
-    if isinstance(holder, set):
-        holder.clear()
-        holder.update(state)
-    elif isinstance(holder, deque):
-        holder.clear()
-        holder.extend(state[0])
-    elif isinstance(holder, bytearray):
-        holder[:] = bytes.fromhex(state)
-    elif isinstance(holder, random.Random):
+    """Give a random generator this state, in place."""
+    if isinstance(holder, random.Random):
         holder.setstate(state)
     elif isinstance(holder, np.random.RandomState):
         holder.set_state(state)

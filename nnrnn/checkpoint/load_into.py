@@ -1,6 +1,8 @@
 """Making a model that the user built equal to one read from a file."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ..autograd import Tensor
@@ -9,7 +11,8 @@ from ..nn import Module
 from ..recurrent import Cell
 from . import holders
 from .archive import MAX_DEPTH
-from .description import Unsaved, UsersModule, attributes_of, in_library, is_weight, label, settable
+from .description import Unsaved, UsersModule, attributes_of, in_library, label, settable
+from .state import is_helper, is_weight
 
 _ABSENT = object()
 
@@ -29,7 +32,7 @@ class LoadInto:
         self._partner: dict[int, Any] = {}
         self._tensors: list[tuple[Tensor, Tensor]] = []
         self._attributes: list[tuple[Module, str, Any]] = []
-        self._refills: list[tuple[Any, Any]] = []
+        self._refills: list[Callable[[], Any]] = []
 
     def match(self, saved: Any, own: Any, place: str) -> Any:
         """The value that the user's model is to hold at `place`, where it now holds `own`.
@@ -45,18 +48,28 @@ class LoadInto:
         elif isinstance(saved, Unsaved):
             if saved.is_callable and own is not _ABSENT and not callable(own):
                 self._mismatch(saved, own, place)
-        elif holders.is_holder(saved) and holders.can_refill(own, saved):
-            self._refills.append((own, holders.state_of(saved)))
+            elif saved.state is not None and is_helper(own):
+                self._refills.append(partial(own.load_state_dict, saved.state))
+            elif saved.state is not None:
+                self.problems.append(f"{place}: the file has a state_dict that yours cannot take")
+        elif holders.can_refill(own, saved):
+            self._refills.append(partial(holders.refill, own, holders.state_of(saved)))
         elif ours and theirs.keys() == ours.keys():
-            return _like(own, {k: self.match(theirs[k], ours[k], f"{place}.{k}") for k in theirs})
+            return container_like(
+                own, {k: self.match(theirs[k], ours[k], f"{place}.{k}") for k in theirs}
+            )
         elif _holds_module_or_weight([saved, own]):
             self._mismatch(saved, own, place)
         elif _is_fully_saved(saved):
-            return _like(own, theirs) if isinstance(own, dict) and type(saved) is dict else saved
+            return (
+                container_like(own, theirs)
+                if isinstance(own, dict) and type(saved) is dict
+                else saved
+            )
         elif isinstance(own, dict) and isinstance(saved, dict):  # only some entries were saved
             keys = filter(_is_fully_saved, theirs)
             new = {k: self.match(theirs[k], ours.get(k, _ABSENT), f"{place}.{k}") for k in keys}
-            return _like(own, ours | {k: v for k, v in new.items() if v is not _ABSENT})
+            return container_like(own, ours | {k: v for k, v in new.items() if v is not _ABSENT})
         return own
 
     def _pair(self, saved: Any, own: Any, place: str) -> None:
@@ -89,11 +102,11 @@ class LoadInto:
         return self._partner.get(id(saved), saved)
 
     def apply(self) -> None:
-        """Make the changes."""
+        """Make the changes. Helpers come first, since only they can refuse."""
+        for refill in self._refills:
+            refill()
         for saved, own in self._tensors:
             own.data, own.requires_grad, own.grad = saved.data, saved.requires_grad, None
-        for holder, state in self._refills:
-            holders.refill(holder, state)
         for module, name, value in self._attributes:
             vars(module)[name] = value
 
@@ -136,7 +149,7 @@ def _alike(saved: Any, own: Any) -> bool:
     return isinstance(saved, Module) and type(own) is type(saved)
 
 
-def _like(own: Any, items: dict[Any, Any]) -> Any:
+def container_like(own: Any, items: dict[Any, Any]) -> Any:
     """A container of the user's type, such as a named tuple or a `defaultdict`, with `items`."""
     if not isinstance(own, dict):
         return getattr(own, "_make", type(own))(items.values())

@@ -13,8 +13,9 @@ from ..nn import Module
 from ..seeding import generator
 from . import archive
 from .archive import CheckpointError
-from .description import Reader, Writer, in_library, is_plain
+from .description import Reader, Writer, in_library
 from .load_into import LoadInto
+from .state import is_plain
 from .validate import check_ties, size_errors
 
 PathLike: TypeAlias = str | os.PathLike[str]

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from ..autograd.trees import members
-from ..checkpoint.description import Unsaved, attributes_of, function_name, in_library, is_plain
+from ..checkpoint.description import Unsaved, attributes_of, function_name, in_library
 from ..checkpoint.holders import COLLECTIONS, is_holder, state_of
+from ..checkpoint.state import is_plain
 from ..nn import Module
 from .optim.optimizer import Optimizer
 

@@ -25,9 +25,9 @@ from ..authorship import package_of
 from ..autograd import Tensor
 from ..autograd.trees import leaves, structure
 from ..checkpoint import CheckpointError
-from ..checkpoint.description import is_plain, is_weight
 from ..checkpoint.holders import is_holder
 from ..checkpoint.load_into import LoadInto
+from ..checkpoint.state import is_plain, is_weight
 from ..nn import Module
 
 _REPR_KEY = "<cannot be restored>"
