@@ -4,7 +4,9 @@ PyTorch and ONNX keep two biases for each gate and add them. Our standard cells 
 """
 
 import importlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from inspect import getattr_static
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,9 @@ from ..nn import Dropout, Parameter, seeded
 from ..recurrent import Bidirectional, Cell, Layer, LayerNormLSTMCell, Recurrent, Stack
 from ..recurrent.cell import starting_state
 
-#: The methods that define what a module computes.
-_BEHAVIOUR = {"forward", "run", "final", "with_state", "decode", "project", "step", "noise", "rule"}
+#: What a subclass may override and still be converted as its base. The converters call
+#: `init_hidden`, and the others have no part in a forward pass.
+_HARMLESS = {"init_hidden", "step_backward", "expected_shapes", "reset_parameters", "extra_repr"}
 
 #: The gates in ONNX's order, under our names. ONNX writes them as iofc and zrh.
 ONNX_GATES = {"LSTM": "iofg", "GRU": "zrn", "RNN": "h"}
@@ -31,18 +34,36 @@ def require(package: str) -> Any:
         raise ModuleNotFoundError(f"this needs the {package} package: {how}") from error
 
 
-def kind_of(module: Any) -> type:
-    """The most derived class of `module` that overrides any part of its computation."""
-    return next((c for c in type(module).__mro__ if _BEHAVIOUR & vars(c).keys()), type(module))
+@contextmanager
+def refusal(what: str) -> Iterator[None]:
+    """Put `what`, which names the call, in front of a `ValueError` from a `with` block."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{what}: {error}") from error
 
 
-def mode_of(module: Any) -> bool:
-    """Whether a module of either library is training: the mode of its dropout, if it has any."""
-    modes = {
-        part.training
-        for _, part in module.named_modules()
-        if getattr(part, "p", 0) or (isinstance(part, Cell) and getattr(part, "dropout", 0))
-    }
+def kind_of(module: Any) -> Any:
+    """The most basic class that computes what `module` does, since none of its code is replaced.
+
+    That is `Stack` for an `LSTM`, which only builds its parts. It is the class itself for one that
+    overrides a method, and None if a method was replaced on the object.
+    """
+    for kind in reversed(type(module).__mro__):
+        names = {name for name in dir(kind) if name == "__call__" or not name.startswith("__")}
+        code = {name: getattr_static(kind, name) for name in names - _HARMLESS}
+        if "forward" in code and all(
+            getattr_static(module, name) is method
+            for name, method in code.items()
+            if hasattr(method, "__get__")
+        ):
+            return kind
+    return None
+
+
+def mode_of(module: Any, *noisy: type) -> bool:
+    """Whether a module of either library is training: as its `noisy` parts are, if it has any."""
+    modes = {part.training for _, part in module.named_modules() if isinstance(part, noisy)}
     if len(modes) > 1:
         raise ValueError("some of its dropout is on and some is off. Call train() or eval() first.")
     return bool(modes.pop() if modes else module.training)
@@ -81,9 +102,9 @@ def levels_of(layer: Any) -> list[list[Any]]:
             return [[levels[0][0] for levels in found]]
     why = " with learn_initial_state or outputs" if kind is Recurrent else ""
     raise ValueError(
-        f"PyTorch has no module for this {type(layer).__name__}{why}. Its layers are plain chains "
+        f"PyTorch has no module for a {type(layer).__name__}{why}. Its layers are plain chains "
         "that run forwards, or in both directions with a concatenation after every level. "
-        "Convert the cells and other parts one by one."
+        "in_torch runs any layer as it is."
     )
 
 

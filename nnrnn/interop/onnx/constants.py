@@ -14,6 +14,8 @@ Scope: TypeAlias = ChainMap[str, Any]
 
 #: These operators read the values of only so many inputs. Of the rest they read a shape or dtype.
 _VALUES_READ = {"Shape": 0, "CastLike": 1}
+#: Files seldom record how many axes a value has, so a run-time shape is given enough for any.
+_MOST_AXES = 6
 
 
 class NotConstant(Exception):
@@ -39,10 +41,10 @@ def _bodies(node: Any) -> list[Any]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
-def constant(name: str, scope: Scope, opsets: dict[str, int], rank: int | None = None) -> Any:
+def constant(name: str, scope: Scope, opsets: dict[str, int], size: int | None = None) -> Any:
     """The value of `name`, which exporters often slice and join from other constants.
 
-    With a `rank`, a shape that is known only at run time is taken to be `(1,) * rank`.
+    With a `size`, every axis whose length is known only at run time has that length.
     """
     onnx = require("onnx")
     known: dict[str, Any] = {}
@@ -64,26 +66,20 @@ def constant(name: str, scope: Scope, opsets: dict[str, int], rank: int | None =
         except NotConstant:
             if node.op_type == "CastLike":
                 return [value_of(node.input[0])]
-            if node.op_type != "Shape" or rank is None:
+            if node.op_type != "Shape" or size is None:
                 raise
-            inputs = {node.input[0]: np.zeros((1,) * rank)}
+            inputs = {node.input[0]: np.zeros((size,) * _MOST_AXES)}
         return _evaluate(node, inputs, opsets)
 
     return np.asarray(value_of(name))
 
 
 def constant_state(name: str, scope: Scope, opsets: dict[str, int]) -> Any:
-    """The stored values behind a state which the graph expands to the size of the batch.
-
-    That size may be read off a sequence, token ids or an image, and files seldom record which.
-    """
-    errors = []
-    for rank in (3, 2, 4, 5):
-        try:
-            return constant(name, scope, opsets, rank)
-        except ValueError as error:
-            errors.append(error)
-    raise errors[0]
+    """The stored values behind a state which the graph expands to the size of the batch."""
+    one, two = (constant(name, scope, opsets, size) for size in (1, 2))
+    if not np.array_equal(np.unique(one), np.unique(two)):
+        raise NotConstant(name)  # its values depend on the size of the input
+    return one
 
 
 def _evaluate(node: Any, inputs: dict[str, Any], opsets: dict[str, int]) -> Any:

@@ -17,7 +17,7 @@ def read_model(source: Any) -> Any:
     if isinstance(source, onnx.ModelProto):
         model = source
         if any(_external_tensors(model)):
-            raise ValueError("the model's external data is not loaded. Pass the file's path.")
+            raise ValueError("from_onnx needs the model's external data. Pass the file's path.")
     else:
         linked = isinstance(source, str | os.PathLike) and os.path.islink(source)
         try:
@@ -25,7 +25,7 @@ def read_model(source: Any) -> Any:
             if linked:
                 _load_linked_data(model, Path(source))
         except (DecodeError, onnx.checker.ValidationError, ValueError) as error:
-            raise ValueError(f"cannot read {source} as an ONNX model: {error}") from error
+            raise ValueError(f"from_onnx cannot read {source}: {error}") from error
     return inline_local_functions(model) if model.functions else model
 
 

@@ -45,9 +45,16 @@ class Graph:
         self.constants[name] = self.onnx.numpy_helper.from_array(np.asarray(values), name)
         return name
 
-    def cast(self, value: str, dtype: Any) -> str:
+    def cast(self, value: Any, dtype: Any) -> str:
         """`value` in a NumPy dtype."""
         return self("Cast", value, to=self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def where(self, condition: str, a: Any, b: Any, dtype: np.dtype) -> str:
+        """`np.where` for any dtype. ONNX Runtime has the operator for only a few integer types."""
+        if dtype.kind == "f":
+            return self("Where", condition, a, b)
+        a, b = self.cast(a, np.int64), self.cast(b, np.int64)
+        return self.cast(self("Where", condition, a, b), dtype)
 
     def _typed(self, name: str, dtype: Any, shape: Sequence[Any]) -> Any:
         code = self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
@@ -75,12 +82,17 @@ class Graph:
         return self.onnx.helper.make_graph(kept[::-1], name, self.inputs, self.outputs)
 
     def model(self, name: str) -> Any:
-        """The `onnx.ModelProto`."""
-        helper, graph = self.onnx.helper, self.finished(name)
+        """The `onnx.ModelProto`, which has passed ONNX's own checks of names, types and shapes."""
+        onnx, helper, graph = self.onnx, self.onnx.helper, self.finished(name)
         read = set(_names_read(graph.node))
         graph.initializer.extend(tensor for key, tensor in self.constants.items() if key in read)
         opsets = [helper.make_opsetid("", 17)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=8, producer_name="nnrnn")
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=8, producer_name="nnrnn")
+        try:
+            onnx.checker.check_model(model, full_check=True)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            raise ValueError(f"its graph would not be valid: {error}") from error
+        return model
 
 
 def _names_read(nodes: Any) -> Iterator[str]:

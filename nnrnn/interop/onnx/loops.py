@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,8 @@ def operator_for(layer: Any) -> Operator | None:
     cell = _inner_cell(layer)
     if (op := _CELLS.get(kind_of(cell))) is None or layer.outputs:
         return None
+    if not all(np.isfinite(p.data).all() for p in cell.parameters()):  # see `_nan_in`
+        return None
     attributes = {"hidden_size": cell.hidden_size}
     if op == "GRU":
         attributes["linear_before_reset"] = int(cell.reset_after)
@@ -58,6 +61,15 @@ def _weights(op: str, cell: Any) -> dict[str, np.ndarray]:
     return weights
 
 
+def _nan_in(add: Graph, x: str) -> str:
+    """NaN where the last axis of `x` holds one, and otherwise zero.
+
+    ONNX Runtime's recurrent nodes clip a NaN to a number, which would hide it. In our cells it
+    reaches every unit from that step on, so the writer adds it to the node's results.
+    """
+    return add("ReduceSum", add("Where", add("IsNaN", x), x, add("CastLike", 0, x)), [-1])
+
+
 class LoopWriter:
     """Writes the recurrent nodes of one model.
 
@@ -65,18 +77,21 @@ class LoopWriter:
         mask: The name of the `(time, batch, 1)` mask, or "" if the graph takes no lengths.
         context: The graph's inputs that are constant over time, by name.
         final_states: The name, shape and value of each output that streaming adds.
-        raw: For the output of each loop, its result as `(time, directions, batch, width)`.
     """
 
     def __init__(self, add: Graph, dtype: np.dtype, mask: str, streaming: bool) -> None:
         self.add, self.dtype, self.mask, self.streaming = add, dtype, mask, streaming
         self.context: dict[str, Value] = {}
         self.final_states: list[tuple[str, list[Any], Value]] = []
-        self.raw: dict[str, str] = {}
         self._count = 0
 
-    def write(self, layers: Sequence[Any], x: Value, direction: str) -> tuple[Any, Value]:
-        """The output and the final `h` of one layer, or of two that share an operator."""
+    def masked(self, x: Value) -> str:
+        """A sequence with zeros at its padding."""
+        zero = x.stored_dtype.type(0)
+        return self.add.where(self.mask, x.name, zero, x.stored_dtype) if self.mask else x.name
+
+    def write(self, layers: Sequence[Any], x: Value, direction: str) -> tuple[Any, list[Any]]:
+        """The output and each one's final state, of one layer or of two that share an operator."""
         for layer in layers:
             if x.shape != (size := layer.cell.input_size,):
                 raise ValueError(
@@ -94,21 +109,18 @@ class LoopWriter:
         initial = {part: np.stack([state[part] for state in each]) for part in each[0]}
         starts = {part: self._start(f"{name}_{part}_in", rows) for part, rows in initial.items()}
         if operator:
-            zeros = not (self.streaming or any(rows.any() for rows in initial.values()))
-            y, ends = self._native(name, operator, layers, x, {} if zeros else starts, direction)
+            y, ends = self._native(name, operator, layers, x, starts, direction)
         else:
             y, ends = self._scan(name, layers[0], x, starts, direction)
-        finals = [
-            replace(start, name=end) for start, end in zip(starts.values(), ends, strict=True)
+        final = [replace(start, name=end) for start, end in zip(starts.values(), ends, strict=True)]
+        if self.streaming:
+            for part, value in zip(starts, final, strict=True):
+                shape = [len(layers), "batch", *value.stored_shape]
+                self.final_states.append((f"{name}_{part}_out", shape, value))
+        return y, [
+            tuple(replace(part, name=self.add("Gather", part.name, [side])) for part in final)
+            for side in range(len(layers))
         ]
-        for part, final in zip(starts, finals, strict=True):
-            if self.streaming:
-                shape = [len(layers), "batch", *final.stored_shape]
-                self.final_states.append((f"{name}_{part}_out", shape, final))
-        if len(layers) == 1:
-            return y, finals[0]
-        by_row = self.add("Transpose", ends[0], perm=[1, 0, 2])
-        return y, Value(self.add("Reshape", by_row, [1, -1, y.size]), y.shape, y.dtype)
 
     def _start(self, name: str, rows: np.ndarray) -> Value:
         """A part of the initial state, `(directions, batch, size)`, from each direction's row."""
@@ -137,23 +149,25 @@ class LoopWriter:
         }
         given |= {part: start.name for part, start in starts.items()}
         given["sequence_lens"] = add.cast("lengths", np.int32) if self.mask else ""
-        ends = {part: f"{name}_{part}" for part in layers[0].cell.state_sizes}
-        order = ["W", "R", "B", "sequence_lens", *ends] + (["P"] if op == "LSTM" else [])
-        inputs, outputs = [given.get(role, "") for role in order], [f"{name}_y", *ends.values()]
-        raw = add(
-            op, x.name, *inputs, outputs=outputs, name=name, direction=direction, **attributes
-        )
-        for part in starts if self.mask else ():  # ONNX Runtime zeroes the state of an empty row
+        order = ["W", "R", "B", "sequence_lens", *starts] + (["P"] if op == "LSTM" else [])
+        inputs, outputs = [given.get(role, "") for role in order], [f"{name}_y"]
+        outputs += [f"{name}_{part}" for part in starts]
+        add(op, x.name, *inputs, outputs=outputs, name=name, direction=direction, **attributes)
+
+        from_x = add("Unsqueeze", _nan_in(add, self.masked(x)), [1])
+        from_start = _nan_in(add, add("Concat", *(given[part] for part in starts), axis=-1))
+        reverses = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[direction]
+        so_far = add("Concat", *(add("CumSum", from_x, 0, reverse=r) for r in reverses), axis=1)
+        y = add("Add", outputs[0], add("Add", so_far, from_start))
+        at_end = add("Add", add("ReduceSum", from_x, [0], keepdims=0), from_start)
+        ends = [add("Add", end, at_end) for end in outputs[1:]]
+        if self.mask:  # ONNX Runtime zeroes the state of an empty row
             started = add("Greater", add("Unsqueeze", "lengths", [1]), 0)
-            ends[part] = add("Where", started, ends[part], given[part])
+            ends = [add("Where", started, e, given[p]) for e, p in zip(ends, starts, strict=True)]
 
         width = count * attributes["hidden_size"]
-        if count == 1:
-            y = add("Squeeze", raw, [1])
-        else:
-            y = add("Reshape", add("Transpose", raw, perm=[0, 2, 1, 3]), [0, 0, width])
-        self.raw[y] = raw
-        return replace(x, name=y, shape=(width,)), list(ends.values())
+        y = add("Reshape", add("Transpose", y, perm=[0, 2, 1, 3]), [0, 0, width])
+        return replace(x, name=y, shape=(width,)), ends
 
     def _scan(
         self, name: str, layer: Any, x: Value, starts: dict[str, Value], direction: str
@@ -171,21 +185,13 @@ class LoopWriter:
             shape = [1, "batch", value.size]
             return replace(value, name=body.input(body.new_name("in"), value.stored_dtype, shape))
 
-        def step(cell: Any, x: Any, state: Any, context: Any) -> Any:
-            try:
-                return take_step(layer, cell, x, state, context)
-            except TypeError as error:
-                raise ValueError(f"{error}. If it needs a context, pass context=.") from error
-
         old, x_now = list(map(body_input, starts.values())), body_input(projected)
         active = body.input(body.new_name("in"), bool, [1, "batch", 1]) if self.mask else ""
+        step = partial(take_step, layer)
         new, outputs = traced(body, self.dtype, active, cell, step, x_now, old, context)
         check_step(layer, x, context)
-        if active:  # a row that has ended keeps its state
-            pairs = zip(old, new, strict=True)
-            new = [
-                replace(now, name=body("Where", active, now.name, was.name)) for was, now in pairs
-            ]
+        for i, now in enumerate(new if active else ()):  # a row that has ended keeps its state
+            new[i] = replace(now, name=body.where(active, now.name, old[i].name, now.stored_dtype))
         for value in leaves((new, outputs)):
             body.output(
                 value.name, body.new_name("out"), value.stored_dtype, [1, "batch", value.size]

@@ -31,31 +31,65 @@ def _copysign(add: Graph, one: Any, x: str, sign: str) -> str:
     return add("Mul", add("Abs", x), add("Where", negative, -one, one))
 
 
+def _quotient(add: Graph, one: Any, a: str, b: str) -> str:
+    """Integer division toward zero, in which `a // 0` is 0 as in NumPy.
+
+    A processor traps on a divisor of 0, and may on -1. From -1 to 1, the quotient is `a * b`.
+    """
+    lowest = -one if one.dtype.kind == "i" else one - one
+    is_small = add("And", add("GreaterOrEqual", b, lowest), add("LessOrEqual", b, one))
+    quotient = add("Div", a, add.where(is_small, one, b, one.dtype))
+    return add.where(is_small, add("Mul", a, b), quotient, one.dtype)
+
+
+def _remainder(add: Graph, one: Any, a: str, b: str) -> str:
+    """What `_quotient` leaves over. `Mod` would round large integers to floats."""
+    rest = add("Sub", a, add("Mul", _quotient(add, one, a, b), b))
+    return add.where(add("Equal", b, one - one), b, rest, one.dtype)
+
+
 #: For each element-wise op, its operator, or a function of the graph, 1 and the arguments.
-_NUMERIC: dict[str, str | Callable[..., str]] = {
-    **{name: name.title() for name in ("add", "sqrt", "exp", "log", "tanh", "sin", "cos", "floor")},
-    **{name: name.title() for name in ("ceil", "less", "greater", "equal", "where")},
+Operators = dict[str, str | Callable[..., str]]
+_OF_ANY: Operators = {
+    **{name: name.title() for name in ("add", "less", "greater", "equal")},
     "subtract": "Sub",
     "multiply": "Mul",
-    "divide": "Div",
-    "truncated_divide": "Div",
-    "negative": "Neg",
     "absolute": "Abs",
     "maximum": "Max",
     "minimum": "Min",
-    "power": "Pow",
-    "rint": "Round",
     "less_equal": "LessOrEqual",
     "greater_equal": "GreaterOrEqual",
     "not_equal": lambda add, one, a, b: add("Not", add("Equal", a, b)),
-    "fmod": lambda add, one, a, b: add("Mod", a, b, fmod=1),
+    "matmul": "MatMul",
+}
+_OF_FLOATS: Operators = _OF_ANY | {
+    **{name: name.title() for name in ("sqrt", "exp", "log", "tanh", "sin", "cos")},
+    "divide": "Div",
+    "negative": "Neg",
+    "power": "Pow",
+    "floor": "Floor",
+    "ceil": "Ceil",
+    "rint": "Round",
     "trunc": lambda add, one, x: add("Mul", add("Sign", x), add("Floor", add("Abs", x))),
-    "invert": lambda add, one, x: add("Sub", -one, x),
+    "fmod": lambda add, one, a, b: add("Mod", a, b, fmod=1),
     "expm1": _expm1,
     "log1p": _log1p,
     "copysign": _copysign,
 }
-_LOGICAL = {"bitwise_and": "And", "bitwise_or": "Or", "bitwise_xor": "Xor", "invert": "Not"}
+_OF_INTEGERS: Operators = _OF_ANY | {
+    **dict.fromkeys(("floor", "ceil", "trunc"), "Identity"),
+    "negative": lambda add, one, x: add("Sub", one - one, x),
+    "invert": lambda add, one, x: add("Sub", ~(one - one), x),
+    "truncated_divide": _quotient,
+    "fmod": _remainder,
+}
+_OF_BOOLEANS: Operators = _OF_INTEGERS | {  # which are counted as 0 and 1
+    "bitwise_and": "Mul",
+    "bitwise_or": "Add",
+    "bitwise_xor": "Sub",
+    "invert": lambda add, one, x: add("Sub", one, x),
+}
+_OPERATORS = {"f": _OF_FLOATS, "i": _OF_INTEGERS, "u": _OF_INTEGERS, "b": _OF_BOOLEANS}
 
 
 class Translation:
@@ -98,10 +132,10 @@ class Translation:
             return add.constant(np.array(node.value, node.dtype)), False
         if node.op == "constant":
             return add.constant(node.value.example), False
-        if node.op == "take" and first.op == "constant":
-            return add("Gather", self.names[first], node.index[0]), False
         if node.op == "take" and first.size == 1:
             return self.names[first], False
+        if node.op == "take" and first.op == "constant":
+            return add("Gather", self.names[first], node.index[0]), False
         if node.op == "take":
             return self._take(self.full(first), first.size, node.index[0]), True
         if node.op == "place":
@@ -117,24 +151,31 @@ class Translation:
             if first.op == "constant":
                 return add("Gather", self.names[first], places), True
             return add("GatherElements", self.full(first), places, axis=-1), True
+        if node.op not in ("cast", "where", *_OF_FLOATS, *_OF_BOOLEANS):
+            raise ValueError(f"no ONNX operator is written for its {node.op}")
         return self._elementwise(node), any(self.is_full[arg] for arg in node.args)
 
     def _elementwise(self, node: Node) -> str:
-        add, args, dtype = self.add, [self.names[arg] for arg in node.args], node.args[-1].dtype
+        args = [self.names[arg] for arg in node.args]
         if node.op == "cast":
-            return add.cast(args[0], node.dtype)
-        if dtype.kind == "b" and node.op in _LOGICAL:
-            return add(_LOGICAL[node.op], *args)
-        if (operator := _NUMERIC.get(node.op)) is None:
-            raise ValueError(f"ONNX has no operator for its {node.op} of {dtype} values")
-        if on_booleans := dtype.kind == "b":  # few operators take booleans, so count in 0 and 1
-            kept, dtype = int(node.op == "where"), np.dtype(np.int32)
-            args[kept:] = [add.cast(arg, dtype) for arg in args[kept:]]
-        if isinstance(operator, str):
-            y = add(operator, *args)
-        else:
-            y = operator(add, dtype.type(1), *args)
-        return add.cast(y, bool) if on_booleans else y
+            return self.add.cast(args[0], node.dtype)
+        if node.op == "where":
+            return self.add.where(args[0], args[1], args[2], node.dtype)
+        return self._apply(node.op, args, node.args[0].dtype, node.dtype)
+
+    def _apply(self, op: str, args: Sequence[Any], dtype: np.dtype, result: np.dtype) -> str:
+        """`op` of values of `dtype`. Few operators take narrow integers, so those are widened.
+
+        The cast back to `result` drops the high bits, so an overflow wraps as it does in NumPy.
+        """
+        add = self.add
+        if (operator := _OPERATORS[dtype.kind].get(op)) is None:
+            raise ValueError(f"no ONNX operator is written for its {op} of {dtype} values")
+        wide = dtype if dtype.kind == "f" or dtype == np.uint64 else np.dtype(np.int64)
+        args = [arg if wide == dtype else add.cast(arg, wide) for arg in args]
+        one = wide.type(1)
+        y = add(operator, *args) if isinstance(operator, str) else operator(add, one, *args)
+        return y if wide == dtype else add.cast(y, result)
 
     def _take(self, x: str, size: int, index: np.ndarray) -> str:
         start = int(index[0])
@@ -156,23 +197,24 @@ class Translation:
         """Arrange the elements in a matrix with a row for each result, and reduce those rows."""
         add, (x,), (targets,) = self.add, node.args, node.index
         counts = np.bincount(targets, minlength=node.size)
-        used = np.arange(counts.max()) < counts[:, None]
+        width, dtype = int(counts.max()), node.dtype
+        used = np.arange(width) < counts[:, None]
         groups = np.full(used.shape, x.size)
         groups[used] = np.argsort(targets, kind="stable")
         if node.op == "max":  # a short row is filled with its first element, in place of zero
             groups = np.where(used, groups, groups[:, :1])
         matrix = add("Reshape", self._take_or_zero([x], groups.ravel()), [0, 0, *groups.shape])
-        if node.dtype.kind == "b":
-            counted = add.cast(matrix, np.int32)
-            return add.cast(add("ReduceMax", counted, axes=[-1], keepdims=0), bool)
-        if node.op == "max":
-            return add("ReduceMax", matrix, axes=[-1], keepdims=0)
-        return add("ReduceSum", matrix, [-1], keepdims=0)
+        if node.op == "sum":
+            y = self._apply("matmul", [matrix, np.ones((width, 1), dtype)], dtype, dtype)
+            return add("Squeeze", y, [-1])
+        while width > 1:  # `ReduceMax` would skip a NaN, so take the `Max` of halves in turn
+            half = (width + 1) // 2
+            halves = [add("Slice", matrix, [at], [at + half], [-1]) for at in (0, width - half)]
+            matrix, width = self._apply("maximum", halves, dtype, dtype), half
+        return add("Squeeze", matrix, [-1])
 
     def _product(self, x: Node, matrix: np.ndarray) -> str:
         add, (depth, width) = self.add, matrix.shape
-        if x.size == depth:
-            return add("MatMul", self.full(x), matrix)
-        count = x.size // depth
-        vectors = add("Reshape", self.full(x), [0, 0, count, depth])
-        return add("Reshape", add("MatMul", vectors, matrix), [0, 0, count * width])
+        vectors = add("Reshape", self.full(x), [0, 0, x.size // depth, depth])
+        y = self._apply("matmul", [vectors, matrix], x.dtype, x.dtype)
+        return add("Reshape", y, [0, 0, x.size // depth * width])

@@ -19,7 +19,7 @@ from ...recurrent import (
     RNNCell,
 )
 from ...seeding import seeded
-from ..layout import ONNX_GATES, fill, reordered, require
+from ..layout import ONNX_GATES, fill, refusal, reordered, require
 from .constants import NotConstant, Scope, constant, constant_state, nodes_of
 from .files import read_model
 
@@ -57,18 +57,16 @@ def from_onnx(path: Any, *, dequantize: bool = False) -> dict[str, Layer]:
         while name in layers:
             repeats += 1
             name = f"{base}#{repeats}"
-        try:
+        with refusal(f"from_onnx cannot import the {node.op_type} node {name!r}"):
             op = _operator(node, dequantize)
             stored = _stored_inputs(node, scope, opsets)
             if "sequence_lens" in stored:
                 _check_full_lengths(stored["sequence_lens"], node, model)
             with seeded(0):  # the initial values are overwritten
                 layers[name] = _layer(op, node, stored)
-        except ValueError as error:
-            raise ValueError(f"cannot import the {node.op_type} node {name!r}: {error}") from error
     if not layers:
         where = f"the graph {model.graph.name!r}" if path is model else path
-        raise ValueError(f"{where} has no LSTM, GRU or RNN node (an unrolled cell is not one)")
+        raise ValueError(f"from_onnx found no LSTM, GRU or RNN node in {where}")
     return layers
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ...autograd import data_of
 from ...autograd.trees import bind, leaves, map_leaves, unflatten, walk
 from ...nn import Module, Parameter
-from ...trace import CellRuleError, CompileError, Tracing
+from ...trace import Tracing
 from ...trace.graph import Node, nodes_of
 from .graph import Graph
 from .nodes import Translation
@@ -78,14 +78,12 @@ def traced(
     try:
         # A sequence is traced as one row of several steps, and then as several rows of one step.
         trace, other = (_trace(dtype, part, function, inputs, *form) for form in [(3, 0), (5, 1)])
-        if _contents(trace) != _contents(other):
-            raise ValueError("its result depends on the size of its input, or on random numbers")
         names = {node: value.name for node, value in zip(trace.inputs, values, strict=True)}
         translation = Translation(add, names, trace.outputs + trace.checks)
-    except (CellRuleError, CompileError, ValueError) as error:
-        raise ValueError(
-            f"cannot write {name} to ONNX, which needs it to be traced as for compiling: {error}"
-        ) from error
+        if _contents(trace) != _contents(other):
+            raise ValueError("its result depends on the size of its input, or on random numbers")
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"in the trace of {name}, {error}") from error
     outputs = iter(translation.checked(trace.outputs, trace.checks, mask))
     return map_leaves(
         lambda rows: Value(next(outputs), rows.shape[1:], rows.dtype, values[0].is_sequence),

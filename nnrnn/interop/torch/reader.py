@@ -11,7 +11,7 @@ from ...nn import Dropout, Embedding, LayerNorm, Linear
 from ...recurrent import GRU, LSTM, RNN, Bidirectional, LayerNormLSTMCell, ProjectedLSTMCell, Stack
 from ...recurrent.stacks import check_dropout_between_layers
 from ...seeding import seeded
-from ..layout import fill, kind_of, mode_of, require
+from ..layout import fill, kind_of, mode_of, refusal, require
 from .state_dicts import as_array, folded, plain_name, selected
 
 _BUILT_IN = "RNN LSTM GRU RNNCell LSTMCell GRUCell Linear Embedding LayerNorm Dropout"
@@ -51,7 +51,8 @@ def from_torch(source: Any, *, prefix: str = "", batch_first: bool = False, **op
         ```
     """
     prefix, batch_first = prefix.strip("."), arguments.flag("batch_first", batch_first)
-    with seeded(0):  # the initial values are overwritten, so leave the user's generator alone
+    # The copy's initial values are overwritten, so leave the user's generator alone.
+    with refusal(f"from_torch cannot copy this {type(source).__name__}"), seeded(0):
         if hasattr(source, "named_children"):
             parts = dict(source.named_modules(remove_duplicate=False))
             if prefix not in parts:
@@ -60,23 +61,21 @@ def from_torch(source: Any, *, prefix: str = "", batch_first: bool = False, **op
         if hasattr(source, "keys"):
             return _from_arrays(folded(selected(source, prefix, _FIRST_KEYS)), options)
     raise TypeError(
-        f"source must be a PyTorch module or a state dict, but got {type(source).__name__}. "
+        f"from_torch takes a PyTorch module or a state dict, but got {type(source).__name__}. "
         "Open a file first, with torch.load or np.load."
     )
 
 
 def _from_module(module: Any, batch_first: bool, options: dict[str, Any]) -> Any:
-    name = kind_of(module).__name__
-    tensors = module.state_dict(keep_vars=True)
-    built_in = kind_of(module).__module__.startswith("torch.nn.") and name in _BUILT_IN.split()
+    nn, kind = require("torch").nn, kind_of(module)
+    name, tensors = kind.__name__ if kind else "", module.state_dict(keep_vars=True)
+    built_in = name in _BUILT_IN.split() and kind is getattr(nn, name)
     if not built_in and _NORMALISED.get(name) not in tensors:
         parts = [part for part, _ in module.named_children()]
-        advice = "If it computes the same as one of these, pass its state_dict()."
-        if parts:
-            advice = f"Take its parts one at a time, with prefix= one of {parts}."
         raise ValueError(
-            f"from_torch does not know the forward of {type(module).__name__}. It knows "
-            f"{_BUILT_IN.replace(' ', ', ')}. {advice}"
+            f"it does not know the forward of {type(module).__name__}. It knows "
+            f"{_BUILT_IN.replace(' ', ', ')}. If a module computes the same as one of these, pass "
+            "its state_dict()." + (f" Take parts with prefix= one of {parts}." if parts else "")
         )
     if not (batch_first or getattr(module, "batch_first", True)):
         raise ValueError(
@@ -90,8 +89,11 @@ def _from_module(module: Any, batch_first: bool, options: dict[str, Any]) -> Any
         raise ValueError(f"this {name} has tied parameters. Its state_dict() gives untied copies.")
     for key, part in module.named_modules():
         kinds = [type(step).__name__ for step in part.children()]
-        if type(part).__name__ == "ParametrizationList" and kinds != ["_WeightNorm"]:
+        if isinstance(part, nn.utils.parametrize.ParametrizationList) and kinds != ["_WeightNorm"]:
             raise ValueError(f"{key} is {kinds}, but only weight_norm can be folded in")
+        for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values()):
+            if not isinstance(hook, require("torch.nn.utils.weight_norm").WeightNorm):
+                raise ValueError(f"a copy would lose the forward hook {hook!r}. Remove it first.")
     if name == "Dropout":
         return Dropout(module.p).train(module.training)
 
@@ -118,10 +120,10 @@ def _from_module(module: Any, batch_first: bool, options: dict[str, Any]) -> Any
             cell.dropout = getattr(original.dropout, "p", 0.0)
         for norm in ("norm_x", "norm_h", "norm_c"):
             theirs = getattr(original, f"layer_{norm}")
-            if kind_of(theirs) is not require("torch").nn.LayerNorm:
+            if kind_of(theirs) is not nn.LayerNorm:
                 raise ValueError(f"layer_{norm} is a {type(theirs).__name__}, not nn.LayerNorm")
             getattr(cell, norm).eps = theirs.eps
-    return ours.train(mode_of(module))
+    return ours.train(mode_of(module, nn.Dropout))
 
 
 def _from_arrays(

@@ -17,7 +17,8 @@ from ...recurrent import (
     Recurrent,
     RNNCell,
 )
-from ..layout import arrays_of, frozen_names, initial_state, kind_of, levels_of, mode_of, require
+from .. import layout
+from ..layout import kind_of, require
 
 _CELLS = {RNNCell: "RNN", LSTMCell: "LSTM", ProjectedLSTMCell: "LSTM", GRUCell: "GRU"}
 
@@ -65,26 +66,29 @@ def to_torch(module: Module) -> Any:
         ValueError: Naming the part or setting that PyTorch does not have.
     """
     if not isinstance(module, Module):
-        raise TypeError(f"module must be an nnrnn Module, but got {type(module)}")
+        raise TypeError(f"to_torch takes an nnrnn Module, but got {type(module)}")
     torch = require("torch")
-    with torch.random.fork_rng(devices=[]):  # the initial values are overwritten
+    # The twin's initial values are overwritten, so leave the user's generator alone.
+    with layout.refusal("to_torch cannot copy the module"), torch.random.fork_rng([]):
         twin = _twin(module, torch.nn)
+        _check_ties_and_starts(module)
+        twin.train(layout.mode_of(module, Dropout, LayerNormLSTMCell))
+    twin.to(getattr(torch, module.dtype.name))
+    arrays = layout.arrays_of(module)
+    twin.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
+    for name in layout.frozen_names(module):
+        twin.get_parameter(name).requires_grad_(False)
+    return twin
+
+
+def _check_ties_and_starts(module: Module) -> None:
     if sum(isinstance(member, Parameter) for _, member in walk(module)) > len(module.parameters()):
-        raise ValueError(
-            f"this {type(module).__name__} has tied parameters, which a copy would untie"
-        )
+        raise ValueError("it has tied parameters, which a copy would untie")
     for _, part in module.named_modules():
         if isinstance(part, Cell | Recurrent):
-            start = initial_state(Recurrent(part) if isinstance(part, Cell) else part)
+            start = layout.initial_state(Recurrent(part) if isinstance(part, Cell) else part)
             if any(values.any() for values in start.values()):
-                raise ValueError(
-                    f"PyTorch starts from zeros, not from {type(part).__name__}.init_hidden"
-                )
-    twin.to(getattr(torch, module.dtype.name))
-    twin.load_state_dict({name: torch.from_numpy(a) for name, a in arrays_of(module).items()})
-    for name in frozen_names(module):
-        twin.get_parameter(name).requires_grad_(False)
-    return twin.train(mode_of(module))
+                raise ValueError(f"PyTorch has no {type(part).__name__}.init_hidden, only zeros")
 
 
 def _twin(module: Any, nn: Any) -> Any:
@@ -113,8 +117,7 @@ def _settings(cell: Any) -> tuple[str, dict[str, Any]]:
     if kind_of(cell) not in _CELLS or not getattr(cell, "reset_after", True):
         why = " with reset_after=False" if kind_of(cell) is GRUCell else ""
         raise ValueError(
-            f"PyTorch has no module for this {type(cell).__name__}{why}. If it is a whole model, "
-            "convert its parts, such as model.body and model.head."
+            f"PyTorch has no module for a {type(cell).__name__}{why}. in_torch runs it as it is."
         )
     names = ("hidden_size", "proj_size", "nonlinearity")
     settings = {name: getattr(cell, name) for name in names if hasattr(cell, name)}
@@ -122,7 +125,7 @@ def _settings(cell: Any) -> tuple[str, dict[str, Any]]:
 
 
 def _stack(layer: Layer, nn: Any) -> Any:
-    levels = levels_of(layer)
+    levels = layout.levels_of(layer)
     found = [(*_settings(cell), len(level)) for level in levels for cell in level]
     if not found or any(other != found[0] for other in found):
         raise ValueError(f"PyTorch needs the same cells at every level, but got {found}")

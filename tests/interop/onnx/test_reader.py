@@ -242,6 +242,16 @@ def test_a_learnt_state_is_found_behind_a_deep_network_of_any_rank(rank):
     close(layer.initial_state["h"], start[0, 0], 0)
 
 
+def test_a_state_that_is_computed_from_the_inputs_size_is_not_taken_for_a_stored_one():
+    nodes = [
+        make_node("Shape", ["X"], ["steps"], end=1),
+        make_node("Cast", ["steps"], ["count"], to=TensorProto.FLOAT),
+        make_node("Div", ["start", "count"], ["initial_h"]),
+        recurrent("LSTM", [*weights(), "initial_h"]),
+    ]
+    assert not only(model_of(nodes, weights() | {"start": random(1, 1, 4)})).initial_state
+
+
 @pytest.mark.parametrize("opset", [10, 13, 21])
 def test_weights_that_are_stored_as_integers_are_read(opset):
     stored, codes = weights(), RNG.integers(0, 256, (1, 16, 2), np.uint8)

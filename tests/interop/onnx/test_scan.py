@@ -150,9 +150,14 @@ def test_any_per_step_function_is_written(name):
     agree(Network(Stack(FUNCTIONS[name]), None, "every_step"), example=np.zeros((1, 1, 3)))
 
 
-def test_the_input_is_narrower_than_the_first_weights_if_they_read_copies_of_it():
-    agree(Network(Stack(np.tanh).add(nnrnn.GRUCell(6, 2), depends=(1, 2))))
-    agree(Network(Stack(Bidirectional(np.sin, np.cos), Linear(6, 2), nnrnn.GRUCell(2, 2))))
+def test_an_input_that_the_first_weights_do_not_read_needs_an_example():
+    for body in (
+        Stack(np.tanh).add(nnrnn.GRUCell(6, 2), depends=(1, 2)),
+        Stack(Bidirectional(np.sin, np.cos), Linear(6, 2), nnrnn.GRUCell(2, 2)),
+    ):
+        with pytest.raises(ValueError, match=r"to_onnx.*\(6,\).*example="):
+            to_onnx(body)
+        agree(Network(body), example=batch(1, 1))
 
 
 def test_each_of_several_outputs_is_written():
@@ -210,7 +215,7 @@ def test_a_step_that_no_graph_can_repeat_is_refused():
         def noise(self, rng, steps, batch):
             return {"jitter": rng.random((steps, batch, 1))}
 
-    with pytest.raises(nnrnn.CellRuleError, match=r"Counting.*\bt\b"):
+    with pytest.raises(ValueError, match=r"to_onnx.*Counting"):
         to_onnx(Counting(3, 4))
     with pytest.raises(ValueError, match="Noisy draws noise"):
         to_onnx(Noisy(3, 4))

@@ -71,7 +71,7 @@ def batch(size, steps):
 
 @pytest.mark.parametrize("readout", nnrnn.models.READOUTS)
 @pytest.mark.parametrize("body", BODIES)
-def test_onnx_runtime_gives_our_predictions_at_any_size_and_lengths(body, readout):
+def test_onnx_runtime_gives_our_predictions_at_other_sizes_and_lengths(body, readout):
     model = randomised(Network(BODIES[body](), Linear(4, 2), readout))
     ragged, full = runner(to_onnx(model)), runner(to_onnx(model, lengths=False))
     assert model.training
@@ -137,12 +137,10 @@ def test_a_stack_can_be_the_head(readout):
 
 
 def test_the_graph_holds_only_what_its_outputs_need():
-    def ops(model):
-        nodes = to_onnx(model, lengths=False).graph.node
-        return [node.op_type for node in nodes if node.op_type != "Identity"]
-
-    assert ops(LSTM(3, 4, bidirectional=True)) == ["Transpose", "LSTM", "Transpose", "Reshape"]
-    assert ops(Network(GRUCell(3, 4))) == ["Transpose", "GRU", "Squeeze"]
+    graph = to_onnx(Network(GRUCell(3, 4))).graph
+    read = {name for node in graph.node for name in node.input} | {"y", ""}
+    assert {name for node in graph.node for name in node.output} <= read
+    assert [node.op_type for node in graph.node].count("GRU") == 1
 
 
 def test_float64_and_tokens_are_kept_in_the_graphs_types():
@@ -162,9 +160,24 @@ class Skipping(Stack):
         return x, state
 
 
+class Called(GRU):
+    def __call__(self, x):
+        return super().__call__(2 * x)
+
+
+def patched(module, method):
+    setattr(module, method, lambda *args: None)
+    return module
+
+
 @pytest.mark.parametrize(
     ("build", "name"),
     [
+        (lambda: Called(3, 4), "Called"),
+        (lambda: patched(GRU(3, 4), "forward"), "GRU has code"),
+        (lambda: Stack(patched(GRU(3, 4), "run")), "GRU has code"),
+        (lambda: patched(Network(GRU(3, 4)), "decode"), "Network has code"),
+        (lambda: Network(GRU(3, 4), lambda h: {"a b": h, "a_b": -h}), "y_a_b"),
         (lambda: Doubled(LSTM(3, 4)), "Doubled"),
         (lambda: Skipping(LSTM(3, 4)), "Skipping"),
         (lambda: Stack(GRU(3, 4), lambda y: y - y.mean(axis=1, keepdims=True)), "lambda"),
@@ -183,7 +196,7 @@ class Skipping(Stack):
 def test_what_onnx_lacks_is_refused_by_name_and_the_old_file_is_kept(build, name, tmp_path):
     path = tmp_path / "old.onnx"
     path.write_text("old")
-    with pytest.raises(ValueError, match=name):
+    with pytest.raises(ValueError, match=f"(?s)to_onnx.*{name}"):
         to_onnx(build(), path)
     assert path.read_text() == "old"
 

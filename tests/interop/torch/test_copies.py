@@ -248,6 +248,27 @@ def test_a_wrong_prefix_or_direction_gets_a_clear_error():
         to_torch(Tagger())
 
 
+class Called(nn.Linear):
+    def __call__(self, x):
+        return super().__call__(2 * x)
+
+
+class OurCalled(nnrnn.GRU):
+    def __call__(self, x):
+        return super().__call__(2 * x)
+
+
+def patched(module):
+    module.forward = lambda x: x
+    return module
+
+
+def hooked():
+    module = nn.Linear(3, 4)
+    module.register_forward_hook(lambda module, inputs, y: 2 * y)
+    return module
+
+
 def tied():
     module = stack("gru", bidirectional=True)
     module.weight_hh_l0_reverse = module.weight_hh_l0
@@ -263,12 +284,15 @@ def tied():
         (lambda: nn.Embedding(5, 3, scale_grad_by_freq=True), "scale_grad_by_freq"),
         (lambda: nn.LayerNorm((2, 3)), "1-dimensional"),
         (lambda: nn.utils.parametrizations.orthogonal(nn.Linear(3, 4)), "parametrizations"),
-        (lambda: nn.utils.spectral_norm(nn.Linear(3, 4)), "weight_orig"),
+        (lambda: nn.utils.spectral_norm(nn.Linear(3, 4)), "SpectralNorm"),
+        (hooked, "forward hook"),
+        (lambda: Called(3, 4), "Called"),
+        (lambda: patched(nn.Linear(3, 4)), "forward of Linear"),
         (tied, "tied"),
     ],
 )
 def test_from_torch_refuses_by_name(build, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=f"from_torch.*{message}"):
         from_torch(build())
 
 
@@ -285,7 +309,9 @@ def twice(part):
         (lambda: nnrnn.LSTM(3, 4, zoneout=0.1), "Zoneout"),
         (lambda: nnrnn.LSTM(3, 4, recurrent_dropout=0.1), "VariationalDropout"),
         (lambda: nnrnn.LSTM(3, 4, learn_initial_state=True), "learn_initial_state"),
-        (lambda: nnrnn.Network(GRUCell(3, 4)), "model.body"),
+        (lambda: nnrnn.Network(GRUCell(3, 4)), "Network. in_torch"),
+        (lambda: OurCalled(3, 4), "OurCalled"),
+        (lambda: patched(nnrnn.Linear(3, 4)), "Linear"),
         (lambda: nnrnn.Reverse(GRUCell(3, 4)), "Reverse"),
         (lambda: nnrnn.StackedLSTM(3, 4, 1).add(GRUCell(4, 4)), "GRUCell"),
         (lambda: nnrnn.StackedLSTM(3, 4, 1).add(Dropout(0.5)), "Dropout"),
@@ -301,7 +327,7 @@ def twice(part):
     ],
 )
 def test_to_torch_refuses_by_name(build, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=f"to_torch.*{message}"):
         to_torch(build())
 
 

@@ -14,6 +14,8 @@ from nnrnn.interop import from_torch, in_torch
 from tests.interop.parity import close
 
 torch = pytest.importorskip("torch")
+prune = pytest.importorskip("torch.nn.utils.prune")
+make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
 
 
 @pytest.fixture
@@ -250,3 +252,118 @@ def test_a_scan_with_a_complex_weight_passes_gradcheck(compiled, x):
 
     pole = torch.tensor([0.5j, 0.3 + 0.2j, -0.4], dtype=torch.complex128, requires_grad=True)
     assert torch.autograd.gradcheck(in_torch(filtered), (x, pole), fast_mode=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda part, name: prune.l1_unstructured(part, name, 0.5),
+        torch.nn.utils.spectral_norm,
+        torch.nn.utils.weight_norm,
+        torch.nn.utils.parametrizations.spectral_norm,
+        torch.nn.utils.parametrizations.weight_norm,
+    ],
+)
+def test_a_reparametrised_weight_trains_as_it_does_in_pytorch(engine, change, x):
+    own = torch.nn.GRUCell(3, 2, bias=False).double()
+    wrapped = in_torch(engine(nnrnn.Recurrent(from_torch(own))))
+    runs = {own: lambda: own(x[:, 0]), wrapped.cell: lambda: wrapped(x[:, :1])[0]}
+    for part, run in runs.items():
+        torch.manual_seed(1)
+        optimizer = torch.optim.SGD(change(part, "weight_ih").parameters(), 0.5)
+        for _ in range(3):
+            optimizer.zero_grad()
+            run().sum().backward()
+            optimizer.step()
+    close(wrapped(x[:, :1])[0][:, 0], own(x[:, 0]))
+
+
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward", "full_backward_pre"])
+def test_a_hook_runs_on_the_whole_and_is_refused_on_a_part(kind, x):
+    wrapped, calls = in_torch(nnrnn.Network(gru())), []
+    getattr(wrapped, f"register_{kind}_hook")(lambda *_: calls.append(kind))
+    wrapped(x).sum().backward()
+    assert calls == [kind]
+    getattr(wrapped.body, f"register_{kind}_hook")(lambda *_: None)
+    with pytest.raises(RuntimeError, match=r"in_torch.*'body'"):
+        wrapped(x)
+
+
+def test_a_part_or_a_weight_that_would_be_ignored_is_refused(x):
+    wrapped = in_torch(nnrnn.Network(gru(), nnrnn.Linear(2, 2)))
+    wrapped.head = torch.nn.Linear(2, 2)
+    with pytest.raises(RuntimeError, match=r"in_torch.*'head'"):
+        wrapped(x)
+
+    cell = nnrnn.RNNCell(3, 2)
+    tied = in_torch(nnrnn.Bidirectional(cell, cell))
+    prune.l1_unstructured(tied.forward_layer.cell, "weight_hh", 0.5)
+    with pytest.raises(RuntimeError, match=r"tied.*weight_hh"):
+        tied(x)
+
+    linear = nnrnn.Linear(3, 3)
+    closed = in_torch(nnrnn.Stack(linear, lambda y: y @ linear.weight))
+    prune.l1_unstructured(closed.get_submodule("layers.0"), "weight", 0.5)
+    with pytest.raises(ValueError, match=r"layers\.0\.weight"):
+        closed(x)
+
+
+def test_the_mode_of_a_part_reaches_that_part_alone():
+    wrapped = in_torch(nnrnn.Network(gru(num_layers=2, dropout=0.5), nnrnn.Linear(2, 2)))
+    wrapped.body.eval()
+    assert not wrapped.original.body[1].training
+    assert wrapped.original.head.training
+
+
+def test_pytorchs_generator_moves_on_only_if_noise_is_drawn(x):
+    wrapped, before = in_torch(gru(num_layers=2, dropout=0.5)), torch.get_rng_state()
+    wrapped.eval()(x)
+    assert torch.equal(before, torch.get_rng_state())
+    wrapped.train()(x)
+    assert not torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # from within torch.compile
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_model_gives_the_same_values_and_gradients(engine, backend, x):
+    wrapped, function = in_torch(engine(gru())), in_torch(np.tanh)
+
+    def model(x):
+        return function(wrapped(x.sin())[0].cos()).square().sum()
+
+    compiled, sources = torch.compile(model, backend=backend), [x, *wrapped.parameters()]
+    for _ in range(2):
+        close(compiled(x), model(x))
+        for pair in zip(
+            *(torch.autograd.grad(f(x), sources) for f in (compiled, model)), strict=True
+        ):
+            close(*pair)
+        with torch.no_grad():
+            sources[1] += 1
+
+
+def forward_mode(model, x):
+    with torch.autograd.forward_ad.dual_level():
+        model(torch.autograd.forward_ad.make_dual(x, x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda model, x: torch.func.grad(lambda x: model(x).sum())(x),
+        lambda model, x: torch.func.vmap(model)(x[None]),
+        lambda model, x: torch.func.jvp(model, (x,), (x,)),
+        lambda model, x: torch.func.functionalize(model)(x),
+        lambda model, x: torch.autograd.functional.jacobian(model, x, vectorize=True),
+        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torch.fx.symbolic_trace(lambda x: model.forward(x)),
+        lambda model, x: torch.export.export(model, (x,)),
+        lambda model, x: make_fx(lambda x: model(x))(x),
+        forward_mode,
+    ],
+)
+def test_a_transform_that_cannot_see_our_code_is_refused_by_name(transform, x):
+    with pytest.raises(RuntimeError, match="in_torch"):
+        transform(in_torch(nnrnn.Network(gru())), x.detach())
