@@ -26,7 +26,7 @@ Sources = dict[Tensor, Any]
 _REPARAMETRISATIONS = BasePruningMethod, SpectralNorm, WeightNorm
 
 # An input of every recorded call, so that PyTorch visits it even if no other needs a gradient.
-_ANCHOR = torch.zeros((), requires_grad=True)
+_ANCHOR = torch.zeros(0, requires_grad=True)
 
 
 # `torch.compile` then compiles the model around a call, and runs the call itself as it is.
@@ -97,7 +97,7 @@ def _values(tensor: Any) -> Any:
     if not tensor.is_cpu:
         raise ValueError(
             f"in_torch computes on the CPU, but got a tensor on the device {tensor.device}. "
-            "Keep this part of the model on the CPU, and pass it tensor.cpu(), which is differentiable."
+            "Keep this part of the model on the CPU, and pass it tensor.cpu()."
         )
     if tensor.dtype in (torch.float16, torch.bfloat16):
         raise TypeError(
@@ -238,13 +238,12 @@ class TorchModule(_Part):
         replaced, used = {}, {}
         for name, pair in self._pairs.items():
             tensor = self._tensor(name)
-            if pair in used:
-                if tensor is not used[pair]:
-                    raise RuntimeError(f"in_torch cannot replace the tied {name} in one place only")
-            elif tensor is pair.theirs:
+            if pair in used and used[pair] is not tensor:
+                raise RuntimeError(f"in_torch cannot replace the tied {name} in one place only")
+            if tensor is pair.theirs:
                 pair.share()
                 sources[pair.ours] = tensor
-            else:  # as by `torch.func.functional_call`, pruning or a parametrisation
+            elif pair not in used:  # as by `functional_call`, pruning or a parametrisation
                 replaced[name] = _as_leaf(tensor, sources)
             used[pair] = tensor
         run = partial(functional_call, self.original, replaced) if replaced else self.original

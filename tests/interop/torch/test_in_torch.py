@@ -128,6 +128,18 @@ def test_the_parameters_stay_shared(change):
     same_weights(wrapped)
 
 
+def test_data_that_is_swapped_and_put_back_is_followed_both_times(x):
+    layer = nnrnn.GRU(3, 2)
+    wrapped, before = in_torch(layer), layer.state_dict()
+    old = [parameter.data for parameter in wrapped.parameters()]
+    for values in ([data.double() + 1 for data in old], old):
+        for parameter, data in zip(wrapped.parameters(), values, strict=True):
+            parameter.data = data
+        assert wrapped(x)[0].dtype == data.dtype
+        same_weights(wrapped)
+    np.testing.assert_equal(layer.state_dict(), before)
+
+
 def test_a_tied_parameter_is_counted_once_and_a_frozen_one_gets_no_gradient(x):
     cell = nnrnn.RNNCell(3, 2).astype(np.float64)
     layer = nnrnn.Bidirectional(cell, cell)
