@@ -28,9 +28,9 @@ from nnrnn.testing import (
     check_object,
     gradcheck,
 )
-from nnrnn.testing.calls import is_loss_and_gradient
+from nnrnn.testing.adapters.calls import is_loss_and_gradient
+from nnrnn.testing.adapters.isolation import is_module
 from nnrnn.testing.examples import arguments_for
-from nnrnn.testing.isolation import is_module
 from nnrnn.testing.report import combine, crash, deliver
 
 STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}

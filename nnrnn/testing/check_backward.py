@@ -14,7 +14,7 @@ import numpy as np
 
 from ..autograd import Array
 from ..autograd.trees import CONTAINERS, members
-from .calls import (
+from .adapters.calls import (
     Call,
     by_name,
     float_leaves,
@@ -25,11 +25,11 @@ from .calls import (
     watch_backward,
     widened,
 )
-from .isolation import containers, reachable
-from .libraries import Library, to_numpy
-from .problem import Problem, TimeAxis, Values
+from .adapters.isolation import containers, reachable
+from .adapters.libraries import Library, to_numpy
+from .numerics.problem import Problem, TimeAxis, Values
+from .numerics.verdict import judge
 from .report import Report, deliver, fail, inconclusive
-from .verdict import judge
 
 #: Runs the forward pass on a library's arrays. Returns the output, and a function from the
 #: upstream gradient to the gradients, by name.

@@ -20,12 +20,12 @@ from ..nn.module import mode
 from ..recurrent import Cell, CellRuleError, Layer, Recurrent, Reverse
 from ..recurrent.cell_step import has_own_backward
 from ..seeding import seeded
-from .calls import by_name, is_float, title, widened
+from .adapters.calls import by_name, is_float, title, widened
 from .gradcheck import differentiated, whose_backward
-from .problem import Point, flatten, norm, same
+from .numerics.problem import Point, flatten, norm, same
+from .numerics.retry_inputs import disagreeing
+from .numerics.verdict import judge
 from .report import CheckError, Report, combine, crash, deliver, failure
-from .retry_inputs import disagreeing
-from .verdict import judge
 
 Run = Callable[[Any, Any, Any], Any]  # from x, the state and the context to (y, final state)
 

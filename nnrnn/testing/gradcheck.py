@@ -15,7 +15,7 @@ from ..loop import scan
 from ..models import Network
 from ..recurrent import Cell, Layer
 from ..recurrent.cell_step import has_own_backward
-from .calls import (
+from .adapters.calls import (
     Call,
     by_name,
     float_leaves,
@@ -26,11 +26,11 @@ from .calls import (
     watch_backward,
     widened,
 )
-from .isolation import is_module
-from .libraries import Function, Tape, to_numpy
-from .problem import Point, Problem, TimeAxis, Values
+from .adapters.isolation import is_module
+from .adapters.libraries import Function, Tape, to_numpy
+from .numerics.problem import Point, Problem, TimeAxis, Values
+from .numerics.verdict import judge
 from .report import Report, combine, deliver, listing
-from .verdict import judge
 
 VARIABLE_KEYWORDS = ("xs", "weights", "context", "reset_to")  # and any with "state" in its name
 NONE_OF_YOURS = "in which no backward pass of yours was found"

@@ -21,7 +21,7 @@ SCORES = {
 
 def check(form, subject, seed):
     target, inputs, parameters = subject
-    nnrnn.testing.problem.SEED = seed
+    nnrnn.testing.numerics.problem.SEED = seed
     if form == "gradient":
         return nnrnn.check_gradient(target, *inputs)
     if form == "object":

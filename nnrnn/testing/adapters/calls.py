@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd.modes import complex_step
-from ..autograd.trees import CONTAINERS, members, rebuild
-from ..seeding import seeded
+from ...autograd.modes import complex_step
+from ...autograd.trees import CONTAINERS, members, rebuild
+from ...seeding import seeded
+from ..numerics.problem import Values, same
+from ..report import fail
 from .isolation import is_module, reachable, save_arrays, save_members, save_streams
 from .libraries import Library, libraries_for, to_numpy
-from .problem import Values, same
-from .report import fail
 
 
 def map_named(function: Callable[[str, Any], Any], tree: Any, name: str = "") -> Any:

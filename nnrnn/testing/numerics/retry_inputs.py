@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..autograd import Array
+from ...autograd import Array
 from .finite_differences import Line
 from .locate import longest_axes
 from .problem import Point

@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..autograd import Array
+from ...autograd import Array
 from .finite_differences import Line, Slope
 from .problem import Point, bisect_sum, same
 

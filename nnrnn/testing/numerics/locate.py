@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..autograd import Array
+from ...autograd import Array
+from ..report import Finding, listing
 from .problem import Point, Problem, TimeAxis
-from .report import Finding, listing
 from .search import Search, Wrong
 
 LONGEST = 256  # along a longer axis, the slices are not probed one by one

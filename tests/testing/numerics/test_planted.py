@@ -174,7 +174,7 @@ def test_an_iteration_that_has_converged_to_ten_digits_passes():
 @pytest.mark.slow
 def test_the_numpy_cases_of_the_blind_set_get_the_right_verdicts():
     pytest.importorskip("torch"), pytest.importorskip("jax")
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     forms = ["--form", "gradient", "--form", "object", "--form", "backward"]
     command = [sys.executable, root / "examples/benchmarks/blind/run.py", "--seeds", "1", *forms]
     table = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONPATH": str(root)})

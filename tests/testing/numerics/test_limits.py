@@ -5,8 +5,8 @@ import pytest
 
 from examples.benchmarks.planted import composition, sigmoid
 from nnrnn.testing import check_backward
-from nnrnn.testing.finite_differences import Line, Slope
-from nnrnn.testing.problem import Point, Problem
+from nnrnn.testing.numerics.finite_differences import Line, Slope
+from nnrnn.testing.numerics.problem import Point, Problem
 
 X = np.random.default_rng(0).normal(size=12)
 

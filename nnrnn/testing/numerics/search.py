@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..autograd import Array
+from ...autograd import Array
 from .complex_step import AGREED, ComplexStep
 from .finite_differences import MARGIN, Line, Slope, step
 from .problem import EPS, Point, bisect_sum, norm, ranges

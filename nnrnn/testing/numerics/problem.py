@@ -14,9 +14,9 @@ from functools import cached_property
 
 import numpy as np
 
-from ..autograd import Array
-from ..autograd.modes import complex_step
-from .report import CheckError, crash, fail
+from ...autograd import Array
+from ...autograd.modes import complex_step
+from ..report import CheckError, crash, fail
 
 EPS = float(np.finfo(np.float64).eps)
 SEED = 0  # of the directions and upstream gradients, so that a check is repeatable

@@ -11,13 +11,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..authorship import is_ours, package_of
-from ..autograd import Array, Tensor, data_of
-from ..autograd.modes import grad_mode
-from ..autograd.operation import as_array
-from ..autograd.tensor import conjugated
-from ..autograd.transforms.higher_order import gradients
-from ..nn import Module
+from ...authorship import is_ours, package_of
+from ...autograd import Array, Tensor, data_of
+from ...autograd.modes import grad_mode
+from ...autograd.operation import as_array
+from ...autograd.tensor import conjugated
+from ...autograd.transforms.higher_order import gradients
+from ...nn import Module
 
 Function = Callable[[dict[str, Any]], list[Any]]  # from a library's arrays, by name, to outputs
 PullBack = Callable[[list[Any]], list[Any]]  # from upstream gradients to gradients, None for zero

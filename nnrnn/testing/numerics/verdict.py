@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..autograd import Array
+from ...autograd import Array
+from ..report import CheckError, Finding, Report, inconclusive, listing
 from .causes import is_truncated, usual_cause
 from .finite_differences import Line
 from .locate import cut, finding, longest_axes, place, sequences, wrong_gates
 from .problem import Point, Problem, TimeAxis, Values, norm, same
-from .report import CheckError, Finding, Report, inconclusive, listing
 from .retry_inputs import RETRIES
 from .search import Outcome, Search, Wrong
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ..authorship import is_ours, package_of
-from ..autograd.trees import CONTAINERS, members
+from ...authorship import is_ours, package_of
+from ...autograd.trees import CONTAINERS, members
 
 Undo = list[Callable[[], Any]]
 LIBRARIES = {"nnrnn", "numpy", "scipy", "torch", "jax", *sys.stdlib_module_names}

@@ -8,7 +8,7 @@ from itertools import combinations
 
 import numpy as np
 
-from ..autograd import Array
+from ...autograd import Array
 from .finite_differences import Line, Slope
 from .locate import cut, resizable
 from .problem import Point, Problem, norm, ranges, real_parts

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..autograd import Array
+from ...autograd import Array
 from .problem import EPS, Point, norm
 
 SHRINK = 3.7  # from one step size to the next; not a power of two, so that roundings differ

@@ -1,0 +1,1 @@
+"""What turns a user's function, arguments and modules into plain arrays for the numerics."""
