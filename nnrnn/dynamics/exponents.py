@@ -66,14 +66,16 @@ def lyapunov(
         by_jvp = _is_jvp_cheaper(cell.compiled, count, n) and _has_jvp(system)
         advance, size = (_by_jvp, count) if by_jvp else (_by_jacobians, n * n)
         total, length = np.zeros((batch, count)), max(1, PART_SIZE // max(1, batch * size))
-        edges = [*range(0, discard, length), *range(discard, steps, length), steps]
-        for first, end in pairwise(edges):
+        # An erased vector is renewed at the next edge. With these edges, it has time to settle.
+        halves = [discard - (discard >> k) for k in range(discard.bit_length())]
+        edges = {*halves, *range(0, discard, length), *range(discard, steps, length), steps}
+        for first, end in pairwise(sorted(edges)):
             growth, vectors, last = advance(system.during(slice(first, end)), vectors)
             system = system.at(last)
             if first >= discard:
                 total += np.log(growth).sum(axis=1, dtype=float)
-            else:  # a vector that was erased in the discarded steps must not stay zero
-                vectors = _renewed(vectors)
+            elif not vectors.any(axis=-1).all():  # an erased vector must not stay zero
+                vectors = _renewed(vectors, seed=end)
     return -np.sort(-total / (steps - discard), axis=1)
 
 
@@ -96,15 +98,16 @@ def _has_jvp(system: System) -> bool:
     return True
 
 
-def _random_orthonormal(count: int, n: int) -> Array:
-    return np.linalg.qr(np.random.default_rng(0).standard_normal((n, count)))[0].T
+def _random_orthonormal(count: int, n: int, seed: int = 0) -> Array:
+    return np.linalg.qr(np.random.default_rng(seed).standard_normal((n, count)))[0].T
 
 
-def _renewed(vectors: Array) -> Array:
-    """Orthonormal vectors, with new ones in place of those that are zero."""
-    fresh = _random_orthonormal(*vectors.shape[1:]).astype(vectors.dtype)
-    vectors = np.where(vectors.any(axis=-1, keepdims=True), vectors, fresh)
-    return np.linalg.qr(vectors.mT)[0].mT
+def _renewed(vectors: Array, seed: int) -> Array:
+    """Replace the vectors that are zero. The new ones go last, so that the others stay settled."""
+    erased_last = np.argsort(~vectors.any(axis=-1, keepdims=True), axis=1, kind="stable")
+    vectors = np.take_along_axis(vectors, erased_last, axis=1)
+    fresh = _random_orthonormal(*vectors.shape[1:], seed).astype(vectors.dtype)
+    return _orthonormalised(np.where(vectors.any(axis=-1, keepdims=True), vectors, fresh))[1]
 
 
 def _orthonormalised(vectors: Array) -> tuple[Array, Array]:

@@ -14,6 +14,8 @@ from ..nn.module import mode
 from ..recurrent import Cell, State
 from .system import System, checked_input, unflatten
 
+_ROUNDING = 2.0**-22  # how far rounding its weights to float32 can move a rotation's eigenvalues
+
 
 def jacobians(
     cell: Cell, x: Any, state: Any = None, *, context: Mapping[str, Any] | None = None
@@ -50,6 +52,8 @@ class FixedPoints:
         residuals: `(count,)`: the distance that one step moves each point.
         jacobians: `(count, n, n)`.
         eigenvalues: `(count, n)`: those of each Jacobian, the largest modulus first.
+        stable: `(count,)` booleans: whether all eigenvalues lie inside the unit circle, by more
+            than rounding and the error of the point can explain.
     """
 
     points: Array
@@ -57,14 +61,10 @@ class FixedPoints:
     residuals: Array
     jacobians: Array
     eigenvalues: Array
+    stable: Array
 
     def __len__(self) -> int:
         return len(self.points)
-
-    @property
-    def stable(self) -> Array:
-        """`(count,)` booleans: whether all eigenvalues lie inside the unit circle."""
-        return abs(self.eigenvalues[:, 0]) < 1
 
 
 def fixed_points(
@@ -113,13 +113,33 @@ def fixed_points(
         for row in np.argsort(residuals)[: np.count_nonzero(residuals <= tolerance)]:
             if (np.linalg.norm(points[kept] - points[row], axis=1) > separation).all():
                 kept.append(row)
-        matrices = system.at(points).rows(kept).linearised().jacobian
+        found, points, residuals = system.at(points).rows(kept), points[kept], residuals[kept]
+        matrices = found.linearised().jacobian
+        stable = _are_stable(found, matrices, residuals)
     eigenvalues = np.linalg.eigvals(matrices).astype(complex)
     eigenvalues = np.take_along_axis(eigenvalues, np.argsort(-abs(eigenvalues)), axis=1)
-    order = np.argsort(abs(eigenvalues[:, 0]))
-    points, residuals = points[kept][order], residuals[kept][order]
-    state = State(cell.state_sizes, unflatten(points, system.layout))
-    return FixedPoints(points, state, residuals, matrices[order], eigenvalues[order])
+    order = np.lexsort([abs(eigenvalues[:, 0]), ~stable])
+    state = State(cell.state_sizes, unflatten(points[order], system.layout))
+    return FixedPoints(
+        points[order], state, residuals[order], matrices[order], eigenvalues[order], stable[order]
+    )
+
+
+@np.errstate(all="ignore")
+def _are_stable(found: System, matrices: Array, residuals: Array) -> Array:
+    """Whether the Jacobian contracts wherever the true fixed point may be.
+
+    The search for the fixed point of `h + h * h` stops short of 0, where the slope is just below 1.
+    So the slope is also taken on both sides, a few times as far away as the point may be wrong.
+    """
+    points = found.state
+    _, gains, directions = np.linalg.svd(matrices - np.eye(points.shape[1]))
+    error = (residuals + np.finfo(float).eps * np.linalg.norm(points, axis=1)) / gains[:, -1]
+    nudge = 4 * np.where(np.isfinite(error), error, 0)[:, None] * directions[:, -1]
+    nearby = [found.at(points + side * nudge).linearised().jacobian for side in (-1, 1)]
+    # A nudge that leaves the step's domain shows nothing.
+    candidates = [matrices, *(np.where(np.isfinite(near), near, matrices) for near in nearby)]
+    return abs(np.linalg.eigvals(candidates)).max(axis=(0, 2)) < 1 - _ROUNDING
 
 
 def _at_starts(cell: Cell, x: Array, starts: Any, context: Any) -> System:

@@ -12,7 +12,7 @@ from .. import arguments
 from ..autograd import Array, data_of, log_softmax, where
 from ..loop.controls import mask_of
 from ..loop.scan import scan
-from .losses import RowError, divisor_for, reduce, refuse_probabilities
+from .losses import RowError, divisor_for, reduce
 
 _WIDTH_STEP = 16  # labels are padded to a multiple of this, since each width is traced anew
 
@@ -51,7 +51,6 @@ def ctc_loss(
         loss = nnrnn.ctc_loss(logits, labels, lengths=[6, 4], label_lengths=label_lengths)
         ```
     """
-    refuse_probabilities(logits, "softmax")
     logits = arguments.numbers("logits", logits)
     if logits.ndim != 3:
         raise ValueError(f"logits must be (batch, time, classes), but has shape {logits.shape}")
@@ -72,6 +71,7 @@ def ctc_loss(
     _, (on_blank, on_label) = scan(_step, xs, start, context=context, mask=mask, compile=compile)
 
     losses = -np.logaddexp(on_blank[rows, counts], on_label[rows, counts])
+    losses = losses - np.minimum(data_of(losses), 0)  # rounding can take a probability above 1
     if reduction == "mean":
         losses = losses / np.maximum(counts, 1).astype(losses.dtype)
     return reduce(losses, sample_weight, None, divisor)

@@ -100,3 +100,17 @@ def test_a_growth_whose_square_overflows_or_underflows_has_its_exponent(engine):
 
     found = lyapunov(engine(Scaling(1, {"h": 3})), np.zeros((1, 5, 1), np.float32))
     np.testing.assert_allclose(found[0], np.log(factors), rtol=1e-6)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("factors", [[0, 0.8, 0.3], [0.3, 0, 0.8], [0.1, 0.3, 0.8]])
+@pytest.mark.parametrize("reset", [0, 1], ids=["steady", "all erased once"])
+def test_vectors_that_are_erased_in_the_discarded_steps_settle_again(reset, factors, count):
+    class Shrink(nnrnn.Cell):
+        def step(self, x, state):
+            return (state[0] * np.array(factors) * x,), nnrnn.Saved()
+
+    x = np.ones((1, 90, 1))
+    x[:, 20] -= reset
+    growth = np.exp(lyapunov(Shrink(1, {"h": 3}), x, count, discard=80))
+    np.testing.assert_allclose(growth[0], sorted(factors, reverse=True)[:count], atol=1e-6)

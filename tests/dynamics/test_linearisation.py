@@ -98,3 +98,27 @@ def test_bad_input_is_refused():
         fixed_points(cell, X[0], np.zeros((3, 3)))
     with pytest.raises(ValueError, match="the parts of starts"):
         fixed_points(cell, X[0], (np.zeros((3, 3)),))
+
+
+def rotation(angle, dtype=float):
+    cos, sin = np.cos(angle), np.sin(angle)
+    return lambda h: h @ np.array([[cos, sin], [-sin, cos]], dtype)
+
+
+@pytest.mark.parametrize(
+    ("function", "start", "stable"),
+    [
+        (lambda h: h + h * h, [-0.25], False),
+        (lambda h: h - 1e5 * h * h, [1e-6], False),
+        (lambda h: h + (h - 1000) ** 2, [999.75], False),
+        *((rotation(k / 10, dtype), [1, 1], False) for k in (1, 2, 3, 4) for dtype in "fd"),
+        (lambda h: 0.999999 * h, [1], True),
+        (lambda h: 0.9999 * rotation(0.3)(h) + 1, [1, 1], True),
+    ],
+)
+def test_rounding_does_not_decide_whether_a_point_is_stable(function, start, stable):
+    class Map(nnrnn.Cell):
+        def step(self, x, state):
+            return (function(state[0]),), nnrnn.Saved()
+
+    assert fixed_points(Map(1, {"h": len(start)}), [0.0], [start]).stable.tolist() == [stable]

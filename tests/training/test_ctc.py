@@ -122,3 +122,12 @@ def test_forward_mode_and_second_derivatives_match_differences(compile):
     assert slope.item() == pytest.approx((grad.data * direction).sum(), rel=1e-10)
     (second,) = nnrnn.grad((grad * direction).sum(), [x])
     np.testing.assert_allclose(second.data, (above.data - below.data) / (2 * step), atol=1e-7)
+
+
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_rounding_makes_no_loss_negative(compile):
+    logits = np.zeros((100, 3, 2), np.float32)
+    logits[:, :2, 1], logits[:, 2, 1] = 40, np.linspace(-2, 2, 100)
+    sizes = {"lengths": [3] * 100, "label_lengths": [1] * 100, "reduction": "none"}
+    losses = nnrnn.ctc_loss(logits, np.ones((100, 1), int), compile=compile, **sizes)
+    assert 0 <= losses.min() <= losses.max() < 1e-6
