@@ -13,14 +13,30 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Array, no_grad, softmax
+from ..autograd.trees import walk
 from ..nn import Module
-from ..recurrent import record
+from ..recurrent import Trace, cells, record
 from .figures import by_unit, shown_names
 from .sensitivity import embedding_tables, evaluated, jacobian_norms
 
 MAX_TOKENS = 1000  # the page holds a number for each pair of positions
 MAX_VALUES = 10_000_000  # a page with this many gate and state values takes about 50 MB
 LISTED_CLASSES = 5
+
+_LSTM = {"i": "input gate", "f": "forget gate", "g": "candidate", "o": "output gate"}
+_LSTM |= {"h": "hidden state", "c": "cell state"}
+_GRU = {"h": "hidden state", "r": "reset gate", "z": "update gate", "n": "candidate"}
+#: What the letters stand for in each of our steps. In any other step they may mean something else.
+_MEANINGS = {
+    cells.RNNCell.step: {"h": "hidden state"},
+    cells.GRUCell.step: _GRU,
+    cells.MinGRUCell.step: _GRU,
+    cells.LSTMCell.step: _LSTM,
+    cells.BaLSTMCell.step: _LSTM,
+    cells.LayerNormLSTMCell.step: _LSTM,
+    cells.PeepholeLSTMCell.step: _LSTM,
+    cells.ProjectedLSTMCell.step: _LSTM,
+}
 
 Names = Iterable[str] | Mapping[str, int]
 
@@ -46,7 +62,7 @@ class Page:
     def _repr_html_(self) -> str:
         return (
             '<iframe title="A model reads a text" sandbox="allow-scripts" '
-            f'style="width: 100%; height: 46rem; border: 0" srcdoc="{html.escape(self.html)}">'
+            f'style="width: 100%; height: 56rem; border: 0" srcdoc="{html.escape(self.html)}">'
             "</iframe>"
         )
 
@@ -56,9 +72,10 @@ def explore(
 ) -> Page:
     """Record `model` as it reads `text`, and return a page on which to explore the recording.
 
-    Pointing at a position shows the prediction there, and how much it depends on each input: the
-    norm of the gradient of the likeliest class's log-odds with respect to that input's vector.
-    Picking a unit shows its gates and states along the text. The model runs in eval mode.
+    Pointing at a position, or clicking to pin it, shows the prediction there, and how much it
+    depends on each input: the norm of the gradient of the likeliest class's log-odds with respect
+    to that input's vector. Picking a unit shows its gates and states along the text. The model
+    runs in eval mode.
 
     Args:
         model: A layer or a `Network` that returns logits, for each step or for the whole text.
@@ -91,12 +108,9 @@ def explore(
         )
     if not np.isfinite(logits.max(axis=-1)).all():
         raise ValueError("the model's output holds NaN or infinity. Did its training diverge?")
-    layers = {
-        layer: dict(by_unit(trace, name, 0) for name in shown_names(trace))
-        for layer, trace in traces.items()
-    }
-    _check_sizes(layers, len(tokens))
+    _check_sizes(traces.values(), len(tokens))
 
+    modules = {"": model} | dict(walk(model))
     probabilities = softmax(logits, axis=-1)
     likeliest = np.argsort(-logits, axis=-1, kind="stable")[:, :LISTED_CLASSES]
     data = {
@@ -108,8 +122,8 @@ def explore(
         ],
         "influence": _packed(jacobian_norms(model, x, {}, along=_log_odds_gradient(logits))),
         "layers": [
-            (layer, [(name, _packed(array)) for name, array in values.items()])
-            for layer, values in layers.items()
+            _layer(f"{number} of {len(traces)}", modules[name].cell, trace)
+            for number, (name, trace) in enumerate(traces.items(), 1)
         ],
     }
     template = (resources.files("nnrnn.plot") / "explorer.html").read_text("utf-8")
@@ -151,8 +165,21 @@ def _encode(model: Module, tokens: list[str], vocabulary: list[str]) -> Array:
     return (ids[:, None] == np.arange(len(vocabulary))).astype(np.float32)
 
 
-def _check_sizes(layers: dict[str, dict[str, Array]], steps: int) -> None:
-    arrays = [array for values in layers.values() for array in values.values()]
+def _layer(place: str, cell: Any, trace: Trace) -> dict[str, Any]:
+    """A label for the menu of layers, and the rows of the layer's table."""
+    while type(cell) in (cells.Zoneout, cells.VariationalDropout):
+        cell = cell.cell
+    meanings, rows = _MEANINGS.get(type(cell).step, {}), []
+    for name in shown_names(trace):
+        symbol, values = by_unit(trace, name, 0)
+        label = f"{meanings[name]} {symbol}" if name in meanings else symbol
+        rows.append((label, _packed(values)))
+    label = f"{place}: {type(cell).__name__.removesuffix('Cell')}"
+    return {"label": f"{label}, reading backwards" if trace.reverse else label, "rows": rows}
+
+
+def _check_sizes(traces: Iterable[Trace], steps: int) -> None:
+    arrays = [trace[name][0] for trace in traces for name in shown_names(trace)]
     if any(len(array) != steps for array in arrays):
         raise ValueError(f"every recurrent layer must take one step for each of the {steps} tokens")
     if (count := sum(array.size for array in arrays)) > MAX_VALUES:

@@ -14,6 +14,7 @@ from nnrnn import GRU, LSTM, Embedding, Linear, Network, Stack, plot
 TEXT = "to be, or\nnot to be"
 ALPHABET = sorted(set(TEXT))
 IDS = np.array([[ALPHABET.index(character) for character in TEXT]])
+VISIBLE = str.maketrans("\n ", "↵␣")
 MARKUP = ["</script>", "<!--", "<b>bold</b>", "&amp;", "\"'\\", "{{data}}", "é😀", "\u2028"]
 
 
@@ -66,6 +67,22 @@ def test_every_form_of_vocabulary_gives_the_same_page():
     model, by_token = language_model(), {token: i for i, token in enumerate(ALPHABET)}
     forms = ALPHABET, "".join(ALPHABET), np.array(ALPHABET), dict(reversed(by_token.items()))
     assert len({plot.explore(model, TEXT, form) for form in forms}) == 1
+
+
+def test_layers_and_the_rows_of_our_own_steps_have_plain_names():
+    class Mine(nnrnn.LSTMCell):
+        def step(self, x, state):
+            return state, nnrnn.Saved(f=x)
+
+    size = len(ALPHABET)
+    model = Stack(GRU(size, 2, bidirectional=True), LSTM(4, 2, zoneout=0.1), Mine(2, size))
+    layers = data_of(plot.explore(model, TEXT, ALPHABET))["layers"]
+    labels = ["1 of 4: GRU", "2 of 4: GRU, reading backwards", "3 of 4: LSTM", "4 of 4: Mine"]
+    assert [layer["label"] for layer in layers] == labels
+    gru, _, lstm, mine = (list(dict(layer["rows"])) for layer in layers)
+    assert "update gate z" in gru
+    assert "forget gate f" in lstm
+    assert mine == ["h", "c", "f"]
 
 
 def test_mistakes_are_named(monkeypatch):
@@ -122,18 +139,70 @@ def opacities(tab, selector):
     return np.array([float([*re.findall(r"[\d.]+", colour), 1][3]) for colour in colours])
 
 
+def column(tab, selector):
+    names, entries = (tab.locator(f"#gates {s}").all_text_contents() for s in (".name", selector))
+    return dict(zip(names, entries, strict=True))
+
+
+@pytest.mark.slow
+def test_after_back_the_table_is_that_of_the_layer_in_the_menu(show):
+    tab = show(plot.explore(language_model(layers=2), TEXT, ALPHABET))
+    tables = [column(tab, ".value")]
+    tab.select_option("#layer", index=1)
+    tables.append(column(tab, ".value"))
+    assert tables[0] != tables[1]
+    tab.goto("about:blank")
+    tab.go_back()
+    assert column(tab, ".value") == tables[tab.locator("#layer").evaluate("e => e.selectedIndex")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["click", "Escape"])
+def test_a_click_pins_the_position_until_it_is_let_go(show, release):
+    tab = show(plot.explore(language_model(), TEXT, ALPHABET))
+    tab.click("#token-3")
+    for target in ("#token-12", "#gates tbody td[data-position='9'] >> nth=0", "#unit"):
+        tab.hover(target)
+        assert "position 3," in tab.text_content("#position")
+    tab.click("#token-3") if release == "click" else tab.keyboard.press(release)
+    tab.hover("#token-0")
+    assert "position 0," in tab.text_content("#position")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [375, 1100])
+def test_nothing_moves_as_the_pointer_does_and_each_row_states_its_scale(show, width):
+    model, text = language_model(), TEXT * 6
+    model[1][0].cell.bias.data[:] = 9  # so the cell state counts the steps
+    tab = show(plot.explore(model, text, ALPHABET))
+    tab.set_viewport_size({"width": width, "height": 1400})
+    places = set()
+    for t in (0, 2, 9, 60, len(text) - 1):
+        tab.hover(f"#token-{t}")
+        cells = tab.locator("#gates tbody td >> nth=0"), tab.locator("#strongest")
+        places.add(str([cell.bounding_box() for cell in cells]))
+    assert len(places) == 1
+    scales = column(tab, ".limit")
+    assert scales["forget gate f"] == "scale ±1"
+    assert scales["cell state c"] == f"scale ±{column(tab, '.value')['cell state c']}"
+    assert tab.evaluate("document.documentElement.scrollWidth") == width
+
+
 @pytest.mark.slow
 def test_pointing_shows_a_prediction_and_what_it_depends_on(show):
     model = language_model().eval()
     page = plot.explore(model, TEXT, ALPHABET)
     tab = show(page)
-    tab.hover("#token-7")
-    assert tab.text_content("#position") == "Prediction at position 7: o"
-    best = softmax(model(IDS)[0].data[0, 7]).max()
+    tab.hover("#token-6")
+    assert tab.text_content("#position") == "at position 6, where it reads “␣”"
+    logits = model(IDS)[0].data[0, 6]
+    best, likeliest = softmax(logits).max(), ALPHABET[logits.argmax()]
+    assert likeliest != " "
+    assert tab.text_content("#likeliest") == f"Predicts “{likeliest.translate(VISIBLE)}”"
     assert tab.locator("#prediction td").nth(1).text_content() == f"{best:.1%}"
-    norms = unpacked(data_of(page)["influence"], len(TEXT))[7]
-    assert norms[:8].all()
-    assert not norms[8:].any()
+    norms = unpacked(data_of(page)["influence"], len(TEXT))[6]
+    assert norms[:7].all()
+    assert not norms[7:].any()
     assert_allclose(opacities(tab, "#text span"), np.sqrt(norms / norms.max()), atol=0.01)
 
 
@@ -149,7 +218,7 @@ def test_the_keyboard_picks_a_position_a_layer_and_a_unit(show):
     with nnrnn.record(model) as traces:
         model(IDS)
     trace = list(traces.values())[1]
-    rows = dict(map(str.split, tab.locator("#gates tbody th").all_text_contents()))
+    rows = {name.split()[-1]: value for name, value in column(tab, ".value").items()}
     assert {*"hcifgo"} <= set(rows)
     assert rows == {name: f"{trace[name][0, 2, 2]:.2f}" for name in rows}
     forget = f"#gates tbody tr:nth-child({list(rows).index('f') + 1}) td"
@@ -161,7 +230,7 @@ def test_a_classifier_has_one_prediction_for_the_whole_text(show):
     model = Network(GRU(2, 3, bidirectional=True), Linear(6, 2))
     tab = show(plot.explore(model, ["so", "so", "good"], ["good", "so"], classes=["no", "yes"]))
     tab.hover("#token-0")
-    assert tab.text_content("#position") == "Prediction for the whole text"
+    assert tab.text_content("#position") == "for the whole text"
     assert sorted(tab.locator("#prediction td:first-child").all_text_contents()) == ["no", "yes"]
     assert opacities(tab, "#text span").all()
 
@@ -177,5 +246,5 @@ def test_text_stays_text(show, in_notebook):
     tab.locator("#token-2").hover()
     assert tab.locator("#text span").all_text_contents() == MARKUP
     assert tab.locator("#gates thead th").all_text_contents() == MARKUP
-    assert tab.locator("#position").text_content().endswith(MARKUP[2])
-    assert tab.locator("b").count() == 0
+    assert tab.locator("#position").text_content().endswith(f"“{MARKUP[2]}”")
+    assert tab.locator("b:not(caption > b)").count() == 0
