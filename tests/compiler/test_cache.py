@@ -1,9 +1,15 @@
+import importlib.util
+import marshal
+import pkgutil
 import sys
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import nnrnn
+from nnrnn.compiler import emit
 from nnrnn.compiler.emit import build, target
 from nnrnn.compiler.run import cache
 from tests.compiler.harness import output_of, start_python
@@ -52,6 +58,28 @@ def test_another_processor_or_setting_of_numba_misses_the_cache(builds, monkeypa
     monkeypatch.setattr(target, "host", lambda: other)
     cache._object_code("copy", FLOAT)
     assert len(builds) == 3
+
+
+def test_the_key_covers_every_module_that_writes_machine_code():
+    assert {f"emit.{m.name}" for m in pkgutil.iter_modules(emit.__path__)} < {*cache._GENERATOR}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", [".py", ".pyc"])
+def test_packages_in_zip_files_share_kernels_only_if_their_code_is_equal(tmp_path, suffix):
+    code = "from nnrnn.compiler.run import cache; print(cache._toolchain().hex())"
+    root, archive, keys = Path(nnrnn.__file__).parent, tmp_path / "package.zip", []
+    for change in ("", "", "FUNCTIONS['sin'] = FUNCTIONS['cos']"):
+        with zipfile.ZipFile(archive, "w") as members:
+            for path in root.rglob("*.py"):
+                name = str(path.relative_to(root.parent).with_suffix(suffix))
+                text = path.read_bytes() + (change.encode() if path.stem == "vector_math" else b"")
+                if suffix == ".pyc":
+                    body = marshal.dumps(compile(text, name, "exec"))
+                    text = importlib.util.MAGIC_NUMBER + bytes(12) + body
+                members.writestr(name, text)
+        keys.append(output_of(start_python(f"import sys; sys.path[0] = {str(archive)!r}; {code}")))
+    assert keys[0] == keys[1] != keys[2]
 
 
 def test_a_cache_that_cannot_be_written_does_no_harm(builds):

@@ -8,6 +8,8 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
+import importlib.util
+import marshal
 import os
 import re
 import tempfile
@@ -18,8 +20,15 @@ from typing import Any
 
 import numpy as np
 
+from ...version import __version__
 from ..emit import target
 
+#: The modules that turn the description of a kernel into machine code.
+_GENERATOR = (
+    *("layout", "plan.narrow_loop", "plan.wide_loop", "emit.build", "emit.gemm", "emit.kernels"),
+    *("emit.mailbox", "emit.narrow_kernel", "emit.operations", "emit.sweep", "emit.target"),
+    *("emit.vector", "emit.vector_math", "emit.wide_kernel"),
+)
 # The functions that LLVM may call in the C library, if the processor has no instruction.
 _FROM_C = re.compile(
     rb"(?<![a-z])((?:sin|cos|sincos|fmod|fma|floor|ceil|trunc|rint)f?|mem(?:set|cpy|move))\0"
@@ -46,10 +55,15 @@ def _toolchain() -> bytes:
     versions = [importlib.metadata.version(name) for name in ("numba", "llvmlite")]
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
     facts = target.host(), llvm.get_process_triple(), object.__basicsize__, versions, settings
-    sources = "layout.py", "lower/*.py", "plan/*.py", "emit/*.py"
-    files = [path for name in sources for path in sorted(Path(__file__).parents[1].glob(name))]
-    files += Path().glob(".numba_config.yaml")
-    return hashlib.sha256(repr(facts).encode() + b"".join(map(Path.read_bytes, files))).digest()
+    configuration = list(map(Path.read_bytes, Path().glob(".numba_config.yaml")))
+    generator = __version__, list(map(_code_of, _GENERATOR))
+    return hashlib.sha256(repr((facts, configuration, generator)).encode()).digest()
+
+
+def _code_of(module: str) -> str | bytes:
+    """What importing one of the compiler's modules would run. It is not imported."""
+    spec: Any = importlib.util.find_spec(f"..{module}", __package__)
+    return spec.loader.get_source(spec.name) or marshal.dumps(spec.loader.get_code(spec.name))
 
 
 def _object_code(kernel: Any, dtype: np.dtype) -> bytes:
