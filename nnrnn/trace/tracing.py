@@ -9,7 +9,7 @@ from .batched import Batched, Order, as_unbatched
 from .complex_pairs import ComplexPair
 from .errors import RowsMixed, broken
 from .graph import Graph, Node
-from .unbatched import Unbatched
+from .unbatched import Unbatched, check_linear
 
 
 class Sweep(NamedTuple):
@@ -80,6 +80,7 @@ class Tracing:
         if grad.mixing:
             _rows_are_mixed(grad.mixing)
         total: Unbatched = grad.astype(weight.dtype)
+        check_linear([total])
         return total
 
 

@@ -11,9 +11,10 @@ import pytest
 
 import nnrnn
 from nnrnn.compiler.lower import costs
+from nnrnn.compiler.plan import wide_loop
 from nnrnn.compiler.run import cache, program, threads
 from nnrnn.loop import step_cache
-from tests.compiler.harness import on_each_engine, output_of, start_python
+from tests.compiler.harness import on_each_engine, output_of, start_python, step_on_each_engine
 from tests.recurrent.common import CELLS, assert_same, cell_of, leaf, normal, outcome
 
 
@@ -261,3 +262,22 @@ def test_an_old_or_disabled_numba_is_named_and_counts_as_unavailable(monkeypatch
     with pytest.raises(ImportError, match=r"0\.61 or later, but 0\.60\.0"):
         lstm()
     assert not nnrnn.compiler.available()
+
+
+@pytest.mark.slow
+def test_a_long_step_is_cut_into_loops_of_a_bounded_length(use_layout, monkeypatch):
+    use_layout("wide")
+    lengths, finish = [], wide_loop.LoopBuilder.finish
+    monkeypatch.setattr(
+        wide_loop.LoopBuilder, "finish", lambda *a: lengths.append(len(a[0])) or finish(*a)
+    )
+
+    def long_step(cell, x, h):
+        for _ in range(200):
+            h = h + 0.01 * (h * cell.s * x[:, :1] - x)
+        return h
+
+    for expected, compiled in zip(*step_on_each_engine(long_step), strict=True):
+        np.testing.assert_allclose(compiled, expected, 1e-9)
+    assert sum(lengths) > 2000
+    assert max(lengths) < 600

@@ -71,14 +71,14 @@ class Scalars:
     Attributes:
         lines: The scalars. Each is known by its position here.
         constants: The arrays that `constant` leaves read.
-        arguments: The numbers that `argument` leaves read.
+        arguments: The position of each number that `argument` leaves read, by its `repr`.
     """
 
     def __init__(self, is_smooth: bool) -> None:
         self._is_smooth = is_smooth
         self.lines: list[Scalar] = []
         self.constants: list[Unbatched] = []
-        self.arguments: list[float] = []
+        self.arguments: dict[str, int] = {}
         self._positions: dict[Scalar, int] = {}
         self._unrolled: dict[Node, np.ndarray] = {}
         self._shared: dict[int, np.ndarray] = {}
@@ -94,10 +94,8 @@ class Scalars:
         value = dtype.type(value).item()
         if dtype.kind != "f" or (value in _WRITTEN_OUT and str(value) != "-0.0"):
             return self.line("number", dtype, source=(value,))
-        if repr(value) not in (known := list(map(repr, self.arguments))):
-            self.arguments.append(value)
-            known.append(repr(value))
-        return self.line("argument", dtype, source=(known.index(repr(value)),))
+        position = self.arguments.setdefault(repr(value), len(self.arguments))
+        return self.line("argument", dtype, source=(position,))
 
     def _known(self, position: int) -> Any:
         line = self.lines[position]

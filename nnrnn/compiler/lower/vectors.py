@@ -26,6 +26,7 @@ REDUCTIONS = frozenset({"sum", "max", "scatter"})
 #: Values that lie in memory. Every other value is computed a vector at a time.
 IN_MEMORY = INPUTS | REDUCTIONS | {"product", "join", "view"}
 _MOST_PIECES = 8  # each piece needs loops of its own
+_DEEPEST_SLICE = 40  # operations that a slice is pushed through; each slice repeats them
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,6 +39,7 @@ class Value:
         payload: A literal's number, an input's number, the array of a constant or of a product,
             or how a scatter combines.
         cuts: After how many elements its strided views jump, so that a loop needs an outer axis.
+        depth: The longest chain of element-wise operations from memory to it.
     """
 
     op: str
@@ -47,6 +49,7 @@ class Value:
     accesses: tuple[Access, ...]
     payload: Any
     cuts: frozenset[int]
+    depth: int
 
 
 class Piece(NamedTuple):
@@ -90,10 +93,12 @@ class Vectors:
         identity = id(payload) if isinstance(payload, Unbatched) else repr(payload)
         key = op, tuple(args), width, dtype, tuple(accesses), identity
         if op in IN_MEMORY:
-            cuts = accesses[0].cuts if op == "view" else frozenset()
+            cuts, depth = accesses[0].cuts if op == "view" else frozenset(), 0
         else:
             cuts = frozenset().union(*(arg.cuts for arg in args))
-        return self._values.setdefault(key, Value(op, key[1], width, dtype, key[4], payload, cuts))
+            depth = 1 + max((arg.depth for arg in args), default=0)
+        value = Value(op, key[1], width, dtype, key[4], payload, cuts, depth)
+        return self._values.setdefault(key, value)
 
     def declare(self, node: Node, op: str, number: Any) -> None:
         """Say where an input of the graph comes from."""
@@ -188,7 +193,8 @@ class Vectors:
 
         if value.width in (1, stop - start):
             return value
-        if value.cuts or not is_computed(value) or (stop - start) * _MOST_PIECES < value.width:
+        is_costly = value.depth > _DEEPEST_SLICE or (stop - start) * _MOST_PIECES < value.width
+        if value.cuts or not is_computed(value) or is_costly:
             return self._view(value, np.arange(start, stop))
         sliced: dict[Value, Value] = {}
         for part in in_order([value], lambda v: v.args if is_computed(v) else ()):

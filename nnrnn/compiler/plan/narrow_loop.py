@@ -108,7 +108,7 @@ class NarrowPlan:
         unrolled = [self._unroll(sweep) for sweep in (forward, backward) if sweep]
         old_state = [line for node in forward.carried for line in self.scalars.unroll(node)]
         read_back = self._needed(*unrolled[1]) if backward else {}
-        self._saved = [line for line in old_state if line in read_back]
+        self._saved = {line: k for k, line in enumerate(filter(read_back.__contains__, old_state))}
         self.loops = [self._loop(forward, *unrolled[0], first_carried=0)]
         if backward:
             self.loops.append(
@@ -159,7 +159,7 @@ class NarrowPlan:
         first_carried: int,
         is_backward: bool = False,
     ) -> NarrowLoop:
-        saves = [] if is_backward else self._saved
+        saves = [] if is_backward else list(self._saved)
         positions, lines = self._needed(written, totals + saves), []
 
         def moved(old: Sequence[int]) -> Lines:
@@ -168,7 +168,7 @@ class NarrowPlan:
         for position in positions:
             line = self.scalars.lines[position]
             if line.op == "carried" and line.source[0] < first_carried:
-                line = line._replace(op="saved", source=(self._saved.index(position),))
+                line = line._replace(op="saved", source=(self._saved[position],))
             elif line.op == "carried":
                 line = line._replace(source=(line.source[0] - first_carried, line.source[1]))
             lines.append(line._replace(args=moved(line.args)))

@@ -36,6 +36,8 @@ from ..lower.vectors import IN_MEMORY, INPUTS, REDUCTIONS, Pieces, Value, Vector
 from .instructions import Call, Plan, copying
 from .wide_loop import LoopBuilder
 
+_MOST_LINES = 250  # in one loop, since LLVM's time grows faster than the length of a block
+
 
 class _Job(NamedTuple):
     """Something that a loop does with `values`, once it has computed them."""
@@ -309,23 +311,31 @@ class Planner:
             return ()
         return value.args[1:] if value.op == "lookup" else value.args
 
-    def _compute(self, roots: Sequence[Value], loop: LoopBuilder) -> None:
-        """Make `roots` available inside `loop`."""
+    def _compute(self, roots: Sequence[Value], loops: list[LoopBuilder]) -> None:
+        """Make `roots` available inside the last of `loops`, and begin another when it is full."""
         for value in in_order(roots, self._inputs_of):
+            if len(loops[-1]) > _MOST_LINES:
+                loops.append(LoopBuilder(loops[-1].width, self.real))
+            if value.op in IN_MEMORY or value.op == "literal" or value in self.computed_in:
+                continue
+            self._load(self._inputs_of(value), loops[-1])
+            if value.op == "lookup":
+                loops[-1].lookup(value, *self._table(value.args[0]))
+            else:
+                loops[-1].compute(value)
+            self.computed_in[value] = loops[-1], self.here
+        self._load(roots, loops[-1])
+
+    def _load(self, values: Sequence[Value], loop: LoopBuilder) -> None:
+        for value in values:
             if value in loop.positions:
                 continue
             if value.op == "literal":
                 loop.literal(value)
             elif value.op == "view":
                 loop.load(value, self._place(value.args[0]), value.accesses[0])
-            elif value.op in IN_MEMORY or value in self.computed_in:
-                loop.load(value, self._place(value), Access.contiguous(value.width))
             else:
-                if value.op == "lookup":
-                    loop.lookup(value, *self._table(value.args[0]))
-                else:
-                    loop.compute(value)
-                self.computed_in[value] = loop, self.here
+                loop.load(value, self._place(value), Access.contiguous(value.width))
 
     def _table(self, table: Value) -> tuple[Place, bool]:
         """A shared table may be far larger than what is read of it, so it is not copied."""
@@ -341,9 +351,12 @@ class Planner:
     def _groups(self, jobs: list[_Job]) -> list[list[_Job]]:
         """Jobs share a loop if they read some of the same elements, and their loops nest alike."""
         groups: list[tuple[list[_Job], set[Any], frozenset[int]]] = []
+        seen: set[Value] = set()  # what these read is in a group already
         for job in jobs:
             width = job.access.width
-            reads: set[Any] = {v for v in in_order(job.values, self._inputs_of) if v.width > 1}
+            found = in_order(job.values, lambda v: () if v in seen else self._inputs_of(v))
+            seen.update(found)
+            reads: set[Any] = {value for value in found if value.width > 1}
             members, cuts = [job], job.access.cuts.union(*(value.cuts for value in job.values))
             reads |= {"one number"} if width == 1 else set()
             for group in groups[:]:
@@ -358,11 +371,11 @@ class Planner:
         section = self.plan.sections[self.here[1]]
         for phase in sorted({*self.jobs, *self.calls}):
             for jobs in self._groups(self.jobs[phase]):
-                loop = LoopBuilder(jobs[0].access.width, self.real)
+                loops = [LoopBuilder(jobs[0].access.width, self.real)]
                 for job in jobs:
-                    self._compute(job.values, loop)
-                    job.finish(loop)
-                section.append(loop)
+                    self._compute(job.values, loops)
+                    job.finish(loops[-1])
+                section += loops
             section += self.calls[phase]
         for table in (self.ready, self.jobs, self.calls):
             table.clear()

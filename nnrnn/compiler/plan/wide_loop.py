@@ -80,6 +80,9 @@ class LoopBuilder:
         self.positions: dict[Value, int] = {}
         self._entries: list[_Entry] = []
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
     def _define(self, value: Value, entry: _Entry) -> None:
         self.positions[value] = len(self._entries)
         self._entries.append(entry)

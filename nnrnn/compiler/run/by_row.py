@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...trace import TracedStep
-from ...trace.unbatched import check_linear, forget_examples, replay, totals_in
+from ...trace.unbatched import forget_examples, replay, totals_in
 from .launch import Arrays
 from .program import Call, Program
 
@@ -20,7 +20,6 @@ class ProgramByRow(Program):
     def __init__(self, trace: TracedStep, may_unroll: bool = True) -> None:
         sweep = trace.backward
         assert sweep is not None
-        check_linear(sweep.totals)
         sums: list[Any] = totals_in(sweep.totals)
         products = [leaf for leaf in sums if leaf.total.right is not None]
         plain = [leaf for leaf in sums if leaf.total.right is None]

@@ -22,7 +22,7 @@ class NarrowProgram:
         self.saved_size = plan.loops[0].saved_offsets()[-1]  # for each step of each block
         self._sweeps: Any = trace.forward, trace.backward
         self._constants = stored_constants(plan.scalars.constants, trace.weights, self.real)
-        self._arguments = np.array(plan.scalars.arguments, float)
+        self._arguments = np.array(list(map(float, plan.scalars.arguments)))
         self._kernels: dict[int, int] = {}
 
     def launch(self, number: int, batch: int, length: int, parts: int) -> Launch:

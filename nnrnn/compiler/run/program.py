@@ -13,7 +13,7 @@ import numpy as np
 
 from ...autograd.gradients import Vetted, has_nan
 from ...trace import Sweep, TracedStep
-from ...trace.unbatched import Total, Unbatched, check_linear, forget_examples, replay, totals_in
+from ...trace.unbatched import Total, Unbatched, forget_examples, replay, totals_in
 from ..emit import target
 from ..layout import round_up, stored_as
 from ..lower import costs
@@ -78,7 +78,6 @@ class Program:
         self._sweeps = [sweep for sweep in (trace.forward, trace.backward) if sweep]
         self.weight_shapes = [weight.shape for weight in trace.weights]
         totals = trace.backward.totals if trace.backward else []
-        check_linear(totals)
         self._finish_totals = _finisher(totals, trace.weights)
         self._is_computed = [not total.total for total in totals]
         last = self._sweeps[-1]

@@ -91,7 +91,7 @@ class _Runner:
         self.sums = [(leaf.shape, real) for leaf in plan.sums]
 
         # The sums go first, so that one loop can clear them all.
-        buffers = plan.summing + [buffer for buffer in plan.buffers if buffer not in plan.summing]
+        buffers = dict.fromkeys(plan.summing + plan.buffers)
         fixed, carry, step, chunk = sizes = [
             arrange([buffer for buffer in buffers if buffer.space == space])
             for space in (FIXED, CARRY, STEP, CHUNK)
