@@ -17,6 +17,7 @@ from .autograd import Array
 # Sizes of a product, in multiplications. BLAS starts threads above the first, but they make it
 # faster only above the second.
 _THREADED, _WORTH_THREADS = 2**13, 2**28
+_BLOCK = 2**12
 
 
 @functools.cache
@@ -49,3 +50,14 @@ def product(a: Array, b: Array) -> Array:
         with single_threaded():
             return a @ b
     return a @ b
+
+
+def sum_of_squares(array: np.ndarray) -> Any:
+    """`np.vdot(array, array)`, in blocks that are too short for BLAS to start its threads on."""
+    if array.size <= _THREADED:
+        return np.vdot(array, array)
+    flat = array.ravel("K")
+    whole = flat.size - flat.size % _BLOCK
+    blocks, rest = flat[:whole].reshape(-1, _BLOCK), flat[whole:]
+    with np.errstate(all="ignore"):  # `vdot` is silent too
+        return np.vecdot(blocks, blocks).sum() + np.vdot(rest, rest)

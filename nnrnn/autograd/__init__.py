@@ -1,9 +1,9 @@
 """Tensors, the reverse walk over the tape, and ops with hand-derived backward passes."""
 
+from .gradients import Array as Array
 from .modes import no_grad
-from .node import Array as Array, Backward as Backward
-from .numpy_api import derived, einsum, rearrangements  # noqa: F401 (they register NumPy calls)
-from .operation import OPS as OPS, Op as Op, ResultAndBackward as ResultAndBackward, op
+from .numpy_api import derived, dispatch, einsum, rearrangements  # noqa: F401 (they register NumPy calls)
+from .operation import Op as Op, ResultAndBackward as ResultAndBackward, op
 from .ops import fourier, linalg, special  # noqa: F401 (they register NumPy calls)
 from .ops.elementwise import (
     add,
@@ -33,7 +33,8 @@ from .ops.reductions import (
 )
 from .ops.shapes import broadcast_to, concatenate, flip, reshape, split, stack, swapaxes, transpose
 from .ops.trigonometry import cos, sin
-from .tensor import Tensor, data_of, detach, map_tensors, needs_grad as needs_grad
+from .tape import Backward as Backward
+from .tensor import OPS as OPS, Tensor, data_of, detach, map_tensors, needs_grad as needs_grad
 from .transforms.derivatives import grad, jacobian, vjp
 from .transforms.forward import jvp
 

@@ -16,6 +16,9 @@ complex_step: ContextVar[bool] = ContextVar("complex_step", default=False)
 #: True while a rule that was written for arrays runs on tensors, to be differentiated again.
 replaying: ContextVar[bool] = ContextVar("replaying", default=False)
 
+#: True while the tape is walked a second time, with the guard against `0 * NaN`.
+guarding: ContextVar[bool] = ContextVar("guarding", default=False)
+
 
 class grad_mode(ContextDecorator):
     """Turn recording on or off inside a `with` block, or for a decorated function."""

@@ -4,46 +4,38 @@ from __future__ import annotations
 
 import functools
 import inspect
-import operator
 from collections.abc import Callable, Sequence
-from itertools import repeat
-from typing import Any, Protocol, TypeAlias, TypeVar, cast
+from typing import Any, Protocol, TypeAlias, cast, overload
 
 import numpy as np
-from numpy import ndarray  # which Python finds faster than `np.ndarray`, for every op
 
 from ..authorship import is_ours
-from .gradients import read_only
-from .modes import grad_enabled
-from .node import Array, Backward, Kind, Node
-from .tensor import NUMPY, Tensor, data_of, needs_grad, wrap
-from .transforms.guard import Upstream
+from . import hooks
+from .gradients import Array, StandIn, read_only
+from .tape import Backward, Node
+from .tensor import NUMPY, OPS as OPS, Tensor, data_of, needs_grad, wrap
 from .trees import leaves, map_leaves
 
 #: What a rule returns: its result (a tuple if there are several) and its backward pass.
 ResultAndBackward: TypeAlias = tuple[Any, Backward]
-F = TypeVar("F", bound=Callable[..., Any])
-
-_NUMPY_TYPES = (ndarray, np.generic)
-_SCALARS = (np.generic, int, float)
-_set_flags: Any = ndarray.setflags
-_data = operator.attrgetter("data")
-_NOT_FOREIGN = (Tensor, np.generic, type)
-
-#: Every built-in differentiable function, by name.
-OPS: dict[str, Callable[..., Any]] = {}
+Rule: TypeAlias = Callable[..., ResultAndBackward]
 
 
 class Op(Protocol):
     """A differentiable function. `rule` is the bare function over arrays."""
 
     __name__: str
-    rule: Callable[..., ResultAndBackward]
+    rule: Rule
+    built_in: bool
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
-def op(rule: Callable[..., ResultAndBackward]) -> Op:
+@overload
+def op(rule: Rule, *, numpy: Any = None, built_in: bool = False) -> Op: ...
+@overload
+def op(*, numpy: Any = None, built_in: bool = False) -> Callable[[Rule], Op]: ...
+def op(rule: Rule | None = None, *, numpy: Any = None, built_in: bool = False) -> Any:
     """Make a differentiable function from a rule over arrays.
 
     The rule returns `(result, backward)`, with a tuple for several results. `backward` takes one
@@ -55,6 +47,9 @@ def op(rule: Callable[..., ResultAndBackward]) -> Op:
 
     Args:
         rule: The function over arrays.
+        numpy: For nnrnn's own ops: the NumPy function that this one replaces on tensors.
+        built_in: For nnrnn's other ops. A built-in op reads nothing but its arguments, so what it
+            returns is not checked. Unless its name is private, `nnrnn check` tests it.
 
     Example:
         ```python
@@ -63,118 +58,51 @@ def op(rule: Callable[..., ResultAndBackward]) -> Op:
             return x**3, lambda dy: (3 * x**2 * dy,)
         ```
     """
-    selective = "wanted" in inspect.signature(rule).parameters
-    is_built_in = is_ours(rule)
-    kind = Kind(rule.__name__, rule, fresh=is_built_in, guarded=True)
+    if rule is None:
+        return functools.partial(op, numpy=numpy, built_in=built_in)
+    name, built_in = rule.__name__, built_in or numpy is not None
+    takes_wanted = "wanted" in inspect.signature(rule).parameters
 
     @functools.wraps(rule)
     def apply(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and type(args[0]) is ndarray and not kwargs:  # as inside a step
-            return rule(*args)[0]
-        if kwargs or not is_built_in or not args or not grad_enabled.get():
-            return _apply(apply, kind, selective, args, kwargs)
-        # Most ops on a tape read only tensors that need a gradient, in one dtype. On small arrays
-        # the time goes into Python, so this case is spelled out. `_apply` would do the same.
-        dtype, arrays = None, []
+        if kwargs and any(isinstance(value, Tensor) for value in kwargs.values()):
+            args, kwargs = _by_position(rule, args, kwargs)
+
+        inputs: list[Tensor | None] = []  # the arguments that need a gradient, and None for others
+        has_tensor = is_recorded = False
         for arg in args:
-            is_ordinary = type(arg) is Tensor or (isinstance(arg, Tensor) and not arg.intercept)
-            if not is_ordinary or arg.dual or not arg.requires_grad:
-                return _apply(apply, kind, selective, args, kwargs)
-            data = arg.data
-            if dtype is None:
-                dtype = data.dtype
-            elif data.dtype is not dtype:
-                return _apply(apply, kind, selective, args, kwargs)
-            arrays.append(data if arg.immutable else data.copy("K"))
-        if selective:
-            kwargs["wanted"] = [True] * len(args)
-        result, backward = rule(*arrays, **kwargs) if selective else rule(*arrays)
-        node = Node(kind, args, (result,), backward, arrays, kwargs)
-        if type(result) is not ndarray or result.dtype is not dtype:
-            return _wrapped(node, result, dtype)
-        _set_flags(result, False)
-        return wrap(result, True, node)
+            if isinstance(arg, StandIn) and arg.intercept is not None:
+                taken_over = arg.intercept(apply, args, kwargs)
+                if taken_over is not NotImplemented:
+                    return taken_over
+            has_tensor = has_tensor or isinstance(arg, Tensor)
+            inputs.append(arg if needs_grad(arg) else None)
+            is_recorded = is_recorded or inputs[-1] is not None
+        if not has_tensor:
+            return rule(*map(as_array, args), **kwargs)[0]
 
-    apply.rule = rule  # type: ignore[attr-defined]
-    return cast(Op, apply)
+        # Run the rule on the arrays inside the tensors. Its backward pass will read them later.
+        read = snapshot if is_recorded else data_of
+        arrays = [read(as_array(arg)) for arg in args]
+        options = {key: read(value) for key, value in kwargs.items()}
+        if takes_wanted:
+            options["wanted"] = [tensor is not None for tensor in inputs]
+        returned = rule(*arrays, **options)
+        result, backward = returned if built_in else _checked(returned, name)
 
+        # Put the call on the tape, and return tensors that point to it.
+        node = Node(name, inputs, backward, (), rule, arrays, options, apply)
+        is_several = type(result) in (tuple, list)
+        tensors = results_of(node if is_recorded else None, result if is_several else [result])
+        return tensors if is_several else tensors[0]
 
-def _apply(function: Any, kind: Kind, selective: bool, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call an op: run its rule on the arrays inside the tensors, and record the call."""
-    rule = function.rule
-    for value in kwargs.values() if kwargs else ():
-        if isinstance(value, Tensor):
-            args, kwargs = _by_position(inspect.signature(rule), kind.name, args, kwargs)
-            break
-
-    dtype, has_tensor, recording, has_tangent = None, False, False, False
-    for arg in args:
-        if isinstance(arg, Tensor):
-            if arg.intercept is not None:
-                return arg.intercept(function, args, kwargs)
-            has_tensor = True
-            if arg.requires_grad:
-                recording, has_tangent = True, has_tangent or arg.dual is not None
-            if (own := arg.data.dtype) is not dtype and own.kind in "fc":
-                dtype = own if dtype is None else np.promote_types(dtype, own)
-        elif isinstance(arg, Upstream):
-            return arg.call(function, args, kwargs)
-    if not has_tensor:
-        return rule(*map(as_array, args), **kwargs)[0]
-    recording = recording and grad_enabled.get()
-
-    arrays: list[Array] = []
-    inputs: list[Tensor | None] = []
-    for arg in args:
-        if isinstance(arg, Tensor):
-            arrays.append(arg.data if arg.immutable or not recording else snapshot(arg))
-            inputs.append(arg if arg.requires_grad else None)
-        else:
-            if type(arg) is not float and type(arg) is not int:
-                arg = _cast(snapshot(as_array(arg)) if recording else as_array(arg), dtype)
-            arrays.append(arg)
-            inputs.append(None)
-    if kwargs and recording:
-        kwargs = dict(zip(kwargs, map(snapshot, kwargs.values())))  # noqa: B905
-    if selective:
-        kwargs["wanted"] = [source is not None for source in inputs]
-
-    returned = rule(*arrays, **kwargs) if kwargs else rule(*arrays)
-    result, backward = returned if kind.fresh else _checked(returned, kind.name)
-    node = Node(kind, inputs, (result,), backward, arrays, kwargs) if recording else None
-    if node and type(result) is ndarray and result.dtype is dtype and not has_tangent:
-        _set_flags(result, False)
-        return wrap(result, True, node)
-    return _wrapped(node, result, dtype)
-
-
-def _wrapped(node: Node | None, result: Any, dtype: Any) -> Any:
-    """What a rule computed, as a tensor or a tuple of them, in the precision of `dtype`."""
-    if type(result) is tuple or type(result) is list:
-        return results_of(node, [*map(_cast, result, repeat(dtype))])
-    return results_of(node, [_cast(result, dtype)])[0]
-
-
-def _checked(returned: Any, name: str) -> ResultAndBackward:
-    """What a user's rule returned, if it has the right form."""
-    if type(returned) is not tuple or len(returned) != 2 or not callable(returned[1]):
-        raise TypeError(f"the op {name} must return a pair (result, backward function)")
-    if any(map(needs_grad, leaves(returned[0]))):
-        raise TypeError(
-            f"the op {name} reads a tensor that is not among its arguments, and that tensor would "
-            "get no gradient. Pass it as an argument, or read its .data."
-        )
-    result = map_leaves(data_of, returned[0])
-    return read_only(result), returned[1]  # a view, since the rule may keep its array
-
-
-def _by_position(signature: inspect.Signature, name: str, args: Any, kwargs: Any) -> Any:
-    """The same arguments with tensors among the positional ones, since only those get gradients."""
-    bound = signature.bind(*args, **kwargs)
-    bound.apply_defaults()
-    if any(map(needs_grad, bound.kwargs.values())):
-        raise TypeError(f"{name}: a keyword-only argument cannot receive a gradient")
-    return bound.args, bound.kwargs
+    function = cast(Op, apply)
+    function.rule, function.built_in = rule, built_in
+    if built_in and not name.startswith("_"):
+        OPS[name] = function
+    if numpy is not None:
+        NUMPY[numpy] = function
+    return function
 
 
 def attach(
@@ -183,14 +111,14 @@ def attach(
     results: Sequence[Array],
     backward: Backward,
     *,
-    rule: Callable[..., ResultAndBackward] | None = None,
+    rule: Rule | None = None,
     arrays: Sequence[Any] | None = None,
     linear: bool = False,
-    fresh: bool = False,
 ) -> tuple[Tensor, ...]:
-    """Wrap `results` as tensors and, if there are `inputs`, put their node on the tape.
+    """Wrap `results` as tensors and, if there are `inputs`, put a node for them on the tape.
 
-    With neither `rule` nor `linear`, the node has a first derivative in reverse mode only.
+    This is for results that no op computed, such as those of a loop over time. With neither `rule`
+    nor `linear`, the node has a first derivative in reverse mode only.
 
     Args:
         name: What to call the node.
@@ -201,38 +129,31 @@ def attach(
             Returns the results (or None) and a backward pass that works on tensors.
         arrays: The value of each input, for `rule`. By default, a snapshot is taken.
         linear: Whether `backward` reads no input, so that it serves for tensors as it is.
-        fresh: Whether `backward` writes to none of its arguments and keeps no array that it
-            returns, so that the tape need not copy them.
     """
-    if not inputs:
+    if all(tensor is None for tensor in inputs):
         return results_of(None, results)
     if arrays is None:
         arrays = [snapshot(tensor) for tensor in inputs] if rule else ()
-    node = Node(Kind(name, rule, linear, fresh), inputs, results, backward, arrays, {"wanted": ()})
+    node = Node(name, inputs, backward, (), rule, arrays, {"wanted": ()}, linear=linear)
     return results_of(node, results)
 
 
 def results_of(node: Node | None, results: Sequence[Array]) -> tuple[Tensor, ...]:
-    """A read-only tensor for each result of a node. Inside `jvp`, they also get their tangents."""
-    tensors: list[Tensor] = []
-    for result in results:
-        if type(result) is ndarray:
-            result = result.view()
-            _set_flags(result, False)
-        else:
-            result = read_only(np.asarray(result) if isinstance(result, _SCALARS) else result)
-        if node is None or result.dtype.kind not in "fc":
-            tensors.append(wrap(result))
-        else:
-            tensors.append(wrap(result, True, node, len(tensors)))
-    if node is None:
-        return tuple(tensors)
-    node.results = list(map(_data, tensors))
-    for source in node.inputs:
-        if source is not None and source.dual is not None:
-            source.dual.push_forward(node, tensors)
-            break
+    """A read-only tensor for each result of a node. Only floats get a gradient."""
+    arrays, tensors = [], []
+    for index, result in enumerate(results):
+        array = read_only(np.asarray(result) if isinstance(result, _SCALARS) else result)
+        has_gradient = node is not None and array.dtype.kind in "fc"
+        arrays.append(array)
+        tensors.append(wrap(array, True, node, index) if has_gradient else wrap(array))
+    if node is not None:
+        node.results = arrays
+        for hook in hooks.after_op.copy():  # another thread may change the list
+            hook(node, tensors)
     return tuple(tensors)
+
+
+_SCALARS = (np.generic, int, float, complex)
 
 
 def snapshot(value: Any) -> Any:
@@ -241,9 +162,9 @@ def snapshot(value: Any) -> Any:
         if value.immutable:
             return value.data
         value = value.data
-    if isinstance(value, ndarray):
+    if isinstance(value, np.ndarray):
         return value.copy("K")
-    if type(value) is tuple or type(value) is list:
+    if type(value) in (tuple, list):
         if any(map(needs_grad, value)):
             raise TypeError(
                 "a tensor inside a tuple or list would get no gradient from this op. "
@@ -255,52 +176,43 @@ def snapshot(value: Any) -> Any:
 
 def as_array(value: Any) -> Any:
     """A list, data frame or other library's array as an ndarray; anything else as it is."""
-    kind = type(value)
-    if kind is ndarray or kind is Tensor:
+    if type(value) is np.ndarray or isinstance(value, (StandIn, np.generic, type)):
         return value
-    if kind is list:
-        return np.asarray(value)
-    if not hasattr(value, "__array__") or isinstance(value, _NOT_FOREIGN):
+    if type(value) is not list and not hasattr(value, "__array__"):
         return value
-    if is_ours(kind):  # a stand-in, such as the compiler's tracer
+    if is_ours(type(value)):  # MOVING: until the tracer is a `StandIn`
         return value
     if np.ma.is_masked(value):
         return np.where(value.mask, np.nan, value.data)
     return np.asarray(value)
 
 
-def _cast(value: Any, dtype: Any) -> Any:
-    """`value` in the precision of `dtype`, so that no constant widens a float32 tensor."""
-    if dtype is None or not isinstance(value, _NUMPY_TYPES) or value.dtype is dtype:
-        return value
-    if value.dtype.kind == "f":
-        return value.astype(dtype if dtype.kind == "f" else np.finfo(dtype).dtype, copy=False)
-    if value.dtype.kind == "c":
-        return value.astype(np.promote_types(dtype, np.complex64), copy=False)
-    return value
+def _checked(returned: Any, name: str) -> ResultAndBackward:
+    """What a user's rule returned, if it has the right form."""
+    if type(returned) is not tuple or len(returned) != 2 or not callable(returned[1]):
+        raise TypeError(f"the op {name} must return a pair (result, backward function)")
+    if any(map(needs_grad, leaves(returned[0]))):
+        raise TypeError(
+            f"the op {name} reads a tensor that is not among its arguments, and that tensor would "
+            "get no gradient. Pass it as an argument, or read its .data."
+        )
+    return map_leaves(data_of, returned[0]), returned[1]
 
 
-def built_in(*numpy_functions: Any) -> Callable[[F], F]:
-    """List a function in `OPS`, and make it stand in for these NumPy functions on tensors."""
+def _by_position(rule: Rule, args: Any, kwargs: Any) -> Any:
+    """The same arguments with tensors among the positional ones, since only those get gradients."""
+    bound = inspect.signature(rule).bind(*args, **kwargs)
+    bound.apply_defaults()
+    if any(map(needs_grad, bound.kwargs.values())):
+        raise TypeError(f"{rule.__name__}: a keyword-only argument cannot receive a gradient")
+    return bound.args, bound.kwargs
 
-    def register(function: F) -> F:
+
+def built_in(*numpy_functions: Any) -> Callable[[Any], Any]:  # MOVING: now `@op(numpy=...)`
+    def register(function: Any) -> Any:
+        function = op(function.rule, built_in=True) if hasattr(function, "rule") else function
         OPS[function.__name__] = function
         NUMPY.update(dict.fromkeys(numpy_functions, function))
         return function
 
     return register
-
-
-@op
-def self_product(x: Array) -> ResultAndBackward:
-    """`x * x`, which is in most losses. As one op it passes over a large `x` less often."""
-
-    def backward(dy: Array) -> tuple[Array]:
-        if type(dy) is ndarray and dy.size and not any(dy.strides):
-            dy = dy.flat[0]  # one number, which a sum or a mean has spread over every element
-        return (2 * dy * x,)
-
-    return x * x, backward
-
-
-NUMPY["self_product"] = self_product

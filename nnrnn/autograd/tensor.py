@@ -1,60 +1,44 @@
-"""`Tensor`: an array that remembers which op produced it."""
+"""`Tensor`: an array that remembers which op produced it.
+
+A tensor's operators look their op up in a table: `a @ b` runs `NUMPY[np.matmul]`, which is
+`matmul` in `ops/linear.py`. `operation.py` shows how an op goes on the tape, and `tape.py` how
+`backward` reads the tape.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from .gradients import LARGE
-from .modes import complex_step, grad_enabled, replaying
-from .node import Array, Node
-from .numpy_api.dispatch import (
-    NUMPY as NUMPY,
-    NumPyProtocols,
-    call,
-    data_of as data_of,
-    needs_grad as needs_grad,
-)
-from .tape import backpropagate
-from .transforms.guard import refuse_write_through
+from . import hooks
+from .gradients import Array, StandIn, conjugated as conjugated, is_complex, is_concrete, own
+from .modes import grad_enabled, replaying
+from .tape import Node, free, history, walk
 from .trees import map_leaves
 
-#: How often `backward` has run. Optimisers use it to tell new gradients from old ones.
-backward_passes = SimpleNamespace(count=0)
+#: Every built-in differentiable function, by name. The files in `ops/` fill it.
+OPS: dict[str, Callable[..., Any]] = {}
 
-_new = object.__new__
-
-
-def _method(function: Any) -> Callable[..., Tensor]:
-    """The method that calls this NumPy function on its tensor."""
-
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return call(function, args, kwargs)
-
-    method.__name__ = method.__qualname__ = function.__name__
-    method.__doc__ = f"`np.{function.__name__}` of this tensor, with NumPy's further arguments."
-    return method
-
-
-_reshape, _transpose = _method(np.reshape), _method(np.transpose)
-
-
-def _rare_operators(ufunc: np.ufunc) -> tuple[Callable[[Tensor, Any], Any], ...]:
-    """The methods behind `t % x` and `x % t`, for a ufunc that may have no op."""
-    return _method(ufunc), lambda self, other: call(ufunc, (other, self), {})
+#: For a NumPy function, the one that runs in its place on tensors.
+NUMPY: dict[Any, Callable[..., Any]] = {}
 
 
 def _operators(ufunc: np.ufunc) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
-    """The methods behind `t + x`, `x + t` and `t += x`."""
+    """The methods behind `t + x`, `x + t` and `t += x`, and likewise for other operators."""
+
+    def on_the_left(self: Tensor, other: Any) -> Any:
+        return NUMPY[ufunc](self, other)
+
+    def on_the_right(self: Tensor, other: Any) -> Any:
+        return NUMPY[ufunc](other, self)
 
     def in_place(self: Tensor, other: Any) -> Any:
         if replaying.get():
             refuse_write_through(self)
-        if self.node or self.immutable or (type(self) is Tensor and not self.requires_grad):
+        if self.immutable or (type(self) is Tensor and not self.requires_grad):
             return NUMPY[ufunc](self, other)  # `loss += term` rebinds the name
         if grad_enabled.get():
             raise RuntimeError(
@@ -64,18 +48,45 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
         ufunc(self.data, data_of(other), out=self.data)
         return self
 
-    return (
-        lambda self, other: NUMPY[ufunc](self, other),
-        lambda self, other: NUMPY[ufunc](other, self),
-        in_place,
-    )
+    return on_the_left, on_the_right, in_place
+
+
+def _method(function: Any) -> Callable[..., Tensor]:
+    """The method that calls this NumPy function on its tensor."""
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return hooks.numpy_call(function, args, kwargs)
+
+    return _named_after(function, method)
+
+
+def _reduction(function: Any) -> Callable[..., Tensor]:
+    """A method such as `sum`. Its op takes an axis and `keepdims`, and `numpy_api/` the rest."""
+
+    def method(self: Tensor, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs.keys() - {"keepdims"}:
+            return function(self, axis, *args, **kwargs)
+        return OPS[function.__name__](self, axis, **kwargs)
+
+    return _named_after(function, method)
+
+
+def _named_after(function: Any, method: Callable[..., Any]) -> Callable[..., Tensor]:
+    method.__name__ = method.__qualname__ = function.__name__
+    method.__doc__ = f"`np.{function.__name__}` of this tensor, with NumPy's further arguments."
+    return method
+
+
+def _both_sides(ufunc: np.ufunc) -> tuple[Callable[[Tensor, Any], Any], ...]:
+    """The methods behind `t & x` and `x & t`, for a ufunc that may have no op."""
+    return _method(ufunc), lambda self, other: hooks.numpy_call(ufunc, (other, self), {})
 
 
 def _comparison(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
     return lambda self, other: ufunc(self.data, data_of(other))
 
 
-class Tensor(NumPyProtocols):
+class Tensor(StandIn):
     """An array that records what is done to it, so that gradients can flow back.
 
     Operators and NumPy calls such as `np.tanh(t)` work on it and are differentiable.
@@ -98,22 +109,8 @@ class Tensor(NumPyProtocols):
         ```
     """
 
-    __slots__ = (
-        "__weakref__",
-        "data",
-        "dual",
-        "grad",
-        "immutable",
-        "index",
-        "node",
-        "requires_grad",
-        "spent",
-        "stamp",
-    )
+    __slots__ = ("__weakref__", "data", "grad", "immutable", "index", "node", "requires_grad")
     __pandas_priority__ = 5000  # above a data frame's, so that `frame * t` comes to us
-
-    #: A subclass can set this to a method `(op, args, kwargs)` that runs in place of every op.
-    intercept: ClassVar[Callable[..., Any] | None] = None
 
     def __init__(self, data: ArrayLike | Tensor, requires_grad: bool = False) -> None:
         array = np.array(data, order="C")
@@ -122,14 +119,11 @@ class Tensor(NumPyProtocols):
         if requires_grad and array.dtype.kind not in "fc":
             array = array.astype(np.float64)
         self.data: Array = array.astype(array.dtype.newbyteorder("="), copy=False)
+        self.immutable = False  # whether `data` can never change, so that ops need no snapshot
         self.grad: Array | None = None
         self.requires_grad = requires_grad
         self.node: Node | None = None
         self.index = 0  # which of the node's results this is
-        self.immutable = False  # whether `data` can never change, so that ops need no snapshot
-        self.dual: Any = None  # inside `jvp`, its tangent: see forward.py
-        self.spent: Array | None = None  # the `grad` that an optimiser last applied
-        self.stamp = 0  # the count of `backward_passes` when `grad` was last written or applied
 
     def backward(self, grad: ArrayLike | None = None, *, retain_graph: bool = False) -> None:
         """Add this tensor's gradient to the `.grad` of every leaf that it depends on.
@@ -139,13 +133,16 @@ class Tensor(NumPyProtocols):
             retain_graph: Keep the graph, so that `backward` can go through it again.
         """
         seed = seed_for(self, grad, "backward()")
-        totals = backpropagate([(self, seed)], retain_graph=retain_graph, copy=True)
-        backward_passes.count += 1
-        for leaf, total in totals.items():
+        results, leaves = history([self])
+        grads = walk([(self, seed)], results, leaves)
+        # Nothing has changed so far, so an error on the way leaves every `.grad` as it was.
+        for hook in hooks.before_accumulating:
+            hook(grads.keys())
+        for leaf, total in grads.items():
             total = conjugated(total)
-            if leaf.grad is not None and leaf.grad is not leaf.spent:
-                total = np.asarray(leaf.grad + total)
-            leaf.grad, leaf.spent, leaf.stamp = total, None, backward_passes.count
+            leaf.grad = own(total if leaf.grad is None else leaf.grad + total)
+        if not retain_graph:
+            free(results)
 
     def detach(self) -> Tensor:
         """A copy of the values that has no history."""
@@ -162,9 +159,9 @@ class Tensor(NumPyProtocols):
         if needs_grad(self) and (self.node is None or self.node.backward is not None):
             raise TypeError(
                 "converting a tensor that needs a gradient to a Python number would drop its "
-                "graph, as in float(t), math.exp(t) and array[i] = t. For the value alone, use "
-                ".item(). To keep the gradient, call np.exp and the like, and join tensors with "
-                "np.stack."
+                "graph, as in float(t), math.exp(t) and array[i] = t. Call NumPy's functions in "
+                "place of math's, as in np.exp(t), and join tensors with np.stack. Outside a step, "
+                ".item() gives the value alone."
             )
         return self.item()
 
@@ -194,46 +191,41 @@ class Tensor(NumPyProtocols):
 
     @property
     def real(self) -> Tensor:
-        return call(np.real, (self,), {})  # type: ignore[no-any-return]
+        return NUMPY[np.real](self)  # type: ignore[no-any-return]
 
     @property
     def imag(self) -> Tensor:
-        return call(np.imag, (self,), {})  # type: ignore[no-any-return]
+        return NUMPY[np.imag](self)  # type: ignore[no-any-return]
 
     def __getitem__(self, index: Any) -> Tensor:
-        picked: Tensor = NUMPY["getitem"](self, index)
-        return picked
-
-    def __mul__(self, other: Any) -> Tensor:
-        if other is self and self.requires_grad and self.size >= LARGE:
-            product: Tensor = NUMPY["self_product"](self)
-        else:
-            product = NUMPY[np.multiply](self, other)
-        return product
+        return OPS["getitem"](self, index)  # type: ignore[no-any-return]
 
     def reshape(self, *shape: Any) -> Tensor:
         """The same values in a new `shape`, given as a tuple or as separate sizes."""
-        return _reshape(self, shape[0] if len(shape) == 1 else shape)
+        shape = shape[0] if len(shape) == 1 else shape
+        return OPS["reshape"](self, shape)  # type: ignore[no-any-return]
 
     def transpose(self, *axes: Any) -> Tensor:
         """The same values with the `axes` in the given order, or by default in reverse."""
-        return _transpose(self, axes[0] if len(axes) == 1 else axes or None)
+        order = axes[0] if len(axes) == 1 else axes or None
+        return OPS["transpose"](self, order)  # type: ignore[no-any-return]
 
     __add__, __radd__, __iadd__ = _operators(np.add)
     __sub__, __rsub__, __isub__ = _operators(np.subtract)
-    __rmul__, __imul__ = _operators(np.multiply)[1:]
+    __mul__, __rmul__, __imul__ = _operators(np.multiply)
     __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
     __pow__, __rpow__, __ipow__ = _operators(np.power)
     __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
-    __mod__, __rmod__ = _rare_operators(np.remainder)
-    __floordiv__, __rfloordiv__ = _rare_operators(np.floor_divide)
-    __and__, __rand__ = _rare_operators(np.bitwise_and)
-    __or__, __ror__ = _rare_operators(np.bitwise_or)
-    __xor__, __rxor__ = _rare_operators(np.bitwise_xor)
-    __lshift__, __rlshift__ = _rare_operators(np.left_shift)
-    __rshift__, __rrshift__ = _rare_operators(np.right_shift)
+    __mod__, __rmod__ = _both_sides(np.remainder)
+    __floordiv__, __rfloordiv__ = _both_sides(np.floor_divide)
+    __and__, __rand__ = _both_sides(np.bitwise_and)
+    __or__, __ror__ = _both_sides(np.bitwise_or)
+    __xor__, __rxor__ = _both_sides(np.bitwise_xor)
+    __lshift__, __rlshift__ = _both_sides(np.left_shift)
+    __rshift__, __rrshift__ = _both_sides(np.right_shift)
     __neg__, __abs__, __invert__ = _method(np.negative), _method(np.abs), _method(np.invert)
-    sum, mean, max, min = _method(np.sum), _method(np.mean), _method(np.max), _method(np.min)
+    sum, mean = _reduction(np.sum), _reduction(np.mean)
+    max, min = _reduction(np.max), _reduction(np.min)
     var, std, astype, clip = _method(np.var), _method(np.std), _method(np.astype), _method(np.clip)
     squeeze, swapaxes = _method(np.squeeze), _method(np.swapaxes)
     ravel = flatten = _method(np.ravel)
@@ -248,6 +240,25 @@ class Tensor(NumPyProtocols):
     __gt__, __ge__ = _comparison(np.greater), _comparison(np.greater_equal)
     __eq__, __ne__ = _comparison(np.equal), _comparison(np.not_equal)
     __hash__ = object.__hash__
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        """NumPy calls this in place of a ufunc, such as `np.tanh`, that is given a tensor."""
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return hooks.numpy_call(function, args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """NumPy calls this in place of any other function, such as `np.stack`."""
+        return hooks.numpy_call(function, args, kwargs, types)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
+        if needs_grad(self):
+            raise TypeError(
+                "the call above converts a tensor that needs a gradient to a plain array, which "
+                "would drop its graph. np.asarray and np.array do that, and so does most of SciPy. "
+                "Write the call with those listed in docs/tensors.md, with np.stack to join "
+                "tensors and nnrnn.scan for a recurrence, or give it a backward pass with @nnrnn.op."
+            )
+        return np.array(self.data, dtype=dtype, copy=copy)
 
     def __len__(self) -> int:
         return len(self.data)
@@ -280,13 +291,38 @@ class Tensor(NumPyProtocols):
         return f"{name}({values}, {self.dtype}{flag})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle or a copy keeps the values and leaves the graph behind."""
-        grad = None if self.grad is self.spent else self.grad
+        """A pickle or a copy leaves the graph behind, and a used gradient, which is read-only."""
+        grad = self.grad if np.asarray(self.grad).flags.writeable else None
         return _restore, (type(self), self.data, self.requires_grad and not self.node, grad)
+
+
+def wrap(
+    data: Array, requires_grad: bool = False, node: Node | None = None, index: int = 0
+) -> Tensor:
+    """A tensor around `data`, with no copy. If it needs a gradient, `data` must never change."""
+    tensor = Tensor.__new__(Tensor)
+    tensor.data, tensor.grad, tensor.node, tensor.index = data, None, node, index
+    tensor.requires_grad = tensor.immutable = requires_grad
+    return tensor
+
+
+def data_of(value: Any) -> Array:
+    """The array inside a tensor; anything else as it is.
+
+    Args:
+        value: A tensor, or anything else.
+    """
+    return value.data if isinstance(value, Tensor) else value
+
+
+def needs_grad(value: Any) -> bool:
+    """Whether an op on `value` would be recorded now."""
+    return isinstance(value, Tensor) and value.requires_grad and grad_enabled.get()
 
 
 def seed_for(output: Tensor, grad: ArrayLike | None, caller: str) -> Array:
     """The gradient with which a walk starts at `output`: `grad`, or 1 for a real scalar."""
+    data = output.data
     if not output.requires_grad:
         raise RuntimeError(
             f"{caller} was called on a tensor that needs no gradient: it was computed "
@@ -299,46 +335,31 @@ def seed_for(output: Tensor, grad: ArrayLike | None, caller: str) -> Array:
                 f"grad has shape {seed.shape}, but the tensor has shape {output.shape}"
             )
         return conjugated(seed)
-    if output.size != 1:
+    if data.size != 1:
         raise ValueError(
             f"{caller} needs a scalar, but this tensor has shape {output.shape}. "
             "Reduce it with .sum() or .mean(), or pass its gradient as backward(grad)."
         )
-    if output.dtype.kind == "c" and not complex_step.get():
+    if is_complex(data):
         raise TypeError(
             f"{caller} needs a real loss, but this tensor is {output.dtype}. "
             "Take its .real, or its abs()."
         )
-    return np.array(1, output.dtype, ndmin=output.ndim)
+    return np.ones(data.shape, data.dtype)
 
 
-def conjugated(grad: Array) -> Array:
-    """Convert a complex gradient between the user's convention and the tape's.
-
-    Backward passes use `dx = dy * f'(x)` with no conjugate, so one rule serves real and complex
-    numbers. The user sees the conjugate of that, as in PyTorch: `z - rate * z.grad` goes downhill.
-    """
-    if grad.dtype.kind != "c" or complex_step.get():
-        return grad
-    return np.asarray(np.conj(grad)) if isinstance(grad, np.ndarray) else np.conj(grad)
+def refuse_write_through(value: Any) -> None:
+    """On a tensor, `part *= 2` makes a new value. On an array it would change the whole."""
+    if isinstance(value, Tensor) and value.node is not None and is_concrete(value.data):
+        sources = [tensor.data for tensor in value.node.inputs if tensor is not None]
+        if any(is_concrete(a) and np.may_share_memory(a, value.data) for a in sources):
+            raise TypeError("it writes into a view of another array")
 
 
 def _restore(kind: type[Tensor], data: Array, requires_grad: bool, grad: Array) -> Tensor:
     tensor = kind.__new__(kind)
     Tensor.__init__(tensor, data, requires_grad)
     tensor.grad = None if grad is None else np.array(grad)
-    return tensor
-
-
-def wrap(
-    data: Array, requires_grad: bool = False, node: Node | None = None, index: int = 0
-) -> Tensor:
-    """A tensor around `data`, with no copy. If it needs a gradient, `data` must never change."""
-    tensor = _new(Tensor)
-    tensor.data, tensor.node, tensor.index = data, node, index
-    tensor.grad = tensor.spent = tensor.dual = None
-    tensor.stamp = 0
-    tensor.requires_grad = tensor.immutable = requires_grad
     return tensor
 
 

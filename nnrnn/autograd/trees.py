@@ -28,7 +28,8 @@ def members(value: Any) -> Iterable[tuple[Any, Any]]:
         return vars(value).items()
     if isinstance(value, dict):
         return value.items()
-    return enumerate(value) if isinstance(value, list | tuple) else ()
+    # Here and below, a slice is read, since a layer's state refuses to be iterated.
+    return enumerate(value[:]) if isinstance(value, list | tuple) else ()
 
 
 def rebuild(value: Any, contents: dict[Any, Any]) -> Any:
@@ -58,13 +59,7 @@ def leaves(tree: Any) -> list[Any]:
     """The values of `named_leaves`, in the same order."""
     if not isinstance(tree, CONTAINERS):
         return [] if tree is None else [tree]
-    found = []
-    for member in tree.values() if isinstance(tree, dict) else tree:
-        if isinstance(member, CONTAINERS):
-            found += leaves(member)
-        elif member is not None:
-            found.append(member)
-    return found
+    return [leaf for _, member in members(tree) for leaf in leaves(member)]
 
 
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
@@ -99,8 +94,6 @@ def unflatten(like: Any, values: Iterable[Any]) -> Any:
 
 
 def _filled(like: Any, values: Iterator[Any]) -> Any:
-    if type(like) is tuple:  # the usual container, which needs no keys
-        return tuple([_filled(member, values) for member in like])
     if isinstance(like, CONTAINERS):
         return rebuild(like, {key: _filled(member, values) for key, member in members(like)})
     return None if like is None else next(values)
@@ -112,7 +105,7 @@ def structure(tree: Any) -> Hashable:
         return tree is not None
     if isinstance(tree, dict):
         return type(tree), *tree, *map(structure, tree.values())
-    return type(tree), *map(structure, tree)
+    return type(tree), *map(structure, tree[:])
 
 
 def outline(tree: Any) -> str:
@@ -120,7 +113,7 @@ def outline(tree: Any) -> str:
     if isinstance(tree, dict):
         return "{" + ", ".join(f"{key!r}: {outline(value)}" for key, value in tree.items()) + "}"
     if isinstance(tree, tuple | list):
-        return "(" + ", ".join(map(outline, tree)) + ("," if len(tree) == 1 else "") + ")"
+        return "(" + ", ".join(map(outline, tree[:])) + ("," if len(tree) == 1 else "") + ")"
     return "None" if tree is None else "array"
 
 
@@ -136,21 +129,16 @@ def walk(value: Any, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[
             yield from walk(member, f"{prefix}{key}.", above)
 
 
-def bind(owner: Any, values: Mapping[str, Any]) -> Any:
+def bind(owner: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
     """A shallow copy of `owner` in which the members with these dotted names are replaced.
 
     This is the one way to run a module on other parameters than its own. `owner` is not changed.
     """
-    below: dict[str, dict[str, Any]] = {}
-    for name, value in values.items():
-        key, dot, rest = name.partition(".")
-        while dot and isinstance(owner, dict) and key not in map(str, owner):  # a key such as 0.5
-            more, dot, rest = rest.partition(".")
-            key = f"{key}.{more}"
-        if dot:
-            below.setdefault(key, {})[rest] = value
-    contents = {
-        key: bind(member, below[str(key)]) if str(key) in below else values.get(str(key), member)
-        for key, member in members(owner)
-    }
+    contents = {}
+    for key, member in members(owner):
+        name = f"{prefix}{key}"
+        if isinstance(member, _BRANCHES) and any(other.startswith(f"{name}.") for other in values):
+            contents[key] = bind(member, values, f"{name}.")
+        else:
+            contents[key] = values.get(name, member)
     return rebuild(owner, contents)

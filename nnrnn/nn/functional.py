@@ -6,9 +6,10 @@ from typing import Any
 from .. import arguments
 from ..autograd import Tensor, data_of, detach, needs_grad
 from ..autograd.modes import grad_enabled, grad_mode
-from ..autograd.node import numbers
+from ..autograd.tape import numbers
 from ..autograd.tensor import wrap
 from ..autograd.transforms.derivatives import read_from_outside
+from ..autograd.transforms.forward import share_tangent
 from ..autograd.transforms.higher_order import variable
 from ..autograd.trees import Branch, bind, leaves, members, walk
 from .module import Module, Parameter
@@ -79,6 +80,7 @@ def _stand_in(name: str, value: Any, old: Any) -> Any:
     for slot in Tensor.__slots__:
         if slot != "__weakref__":
             setattr(parameter, slot, getattr(tensor, slot))
+    share_tangent(tensor, parameter)
     return parameter
 
 

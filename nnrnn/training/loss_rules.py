@@ -10,12 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd import Array, ResultAndBackward, Tensor, data_of, op
-from ..autograd.gradients import sum_of_squares
-from ..autograd.modes import complex_step
-from ..autograd.node import Kind, Node
-from ..autograd.operation import results_of
+from ..autograd import Array, ResultAndBackward, data_of, op
+from ..autograd.gradients import is_complex
 from ..autograd.ops.shapes import unmask
+from ..blas import sum_of_squares
 
 
 @op
@@ -44,28 +42,8 @@ def loss(
     return unmask(value, keep) if divisor is None and keep is not None else value, backward
 
 
-def mean_squared_error(x: Tensor, target: np.ndarray) -> Tensor:
-    """`loss` with `squared_error`, for an op's result and an array of its shape and dtype.
-
-    That is the usual case. It keeps the error, and so needs no snapshot of the target.
-    """
-    error = x.data - target
-    value, backward = _mean_square(error)
-    node = Node(_MEAN_SQUARE, (x,), (), backward, (x.data,), {"at": x.data, "error": error})
-    return results_of(node, (value,))[0]
-
-
-def _mean_square(error: Array) -> ResultAndBackward:
-    value, backward = _squares(error, count := error.size)
-    return value, lambda dy: backward(dy[()] / count, False)
-
-
-_MEAN_SQUARE = Kind(
-    "loss",
-    rule=lambda x, at, error: _mean_square(error + (x - at)),
-    fresh=True,
-    guarded=True,
-)
+def mean_squared_error(x: Any, target: Any) -> Any:  # MOVING: until losses.py has no shortcut
+    return loss(x, target, rule=squared_error, keep=None, divisor=target.size)
 
 
 def _floating(array: Array, dtype: Any) -> Array:
@@ -79,12 +57,8 @@ def _reduced(losses: Array, divisor: float | None) -> Array:
 
 def squared_error(x: Array, target: Array, divisor: float | None) -> ResultAndBackward:
     """`|x - target|^2`."""
-    return _squares(x - _floating(target, x.dtype), divisor)
-
-
-def _squares(error: Array, divisor: float | None) -> ResultAndBackward:
-    is_complex = error.dtype.kind == "c" and not complex_step.get()
-    conjugate = np.conj(error) if is_complex else error
+    error = x - _floating(target, x.dtype)
+    conjugate = np.conj(error) if is_complex(error) else error
 
     def backward(dloss: Array, both: bool) -> tuple[Array, Array]:
         dx = 2 * dloss * conjugate
@@ -95,7 +69,7 @@ def _squares(error: Array, divisor: float | None) -> ResultAndBackward:
         if total < np.inf:  # otherwise the squares overflowed, which their mean need not
             return total / divisor, backward
     losses = (error if divisor is None else error / divisor) * conjugate
-    losses = np.real(losses) if is_complex else losses
+    losses = np.real(losses) if is_complex(error) else losses
     return losses if divisor is None else losses.sum(), backward
 
 

@@ -13,17 +13,18 @@ from typing import Any
 import numpy as np
 
 from .. import blas
-from ..autograd import Array, Tensor, data_of, needs_grad
-from ..autograd.gradients import Sparse, or_zeros, unbroadcast
+from ..autograd import Array, Backward, Tensor, data_of, needs_grad
+from ..autograd.gradients import conjugated, has_nan, or_zeros, own, unbroadcast
 from ..autograd.modes import grad_mode, switched
-from ..autograd.node import Node
-from ..autograd.tape import Seeds, walk
-from ..autograd.tensor import conjugated, seed_for
+from ..autograd.sparse import Sparse
+from ..autograd.tape import Node, Seeds, history, walk
+from ..autograd.tensor import seed_for
 from ..autograd.transforms.derivatives import check_size
+from ..autograd.transforms.forward import innermost
 from ..autograd.transforms.higher_order import gradients, variable
 from ..autograd.trees import leaves, map_leaves, members, rebuild
 from ..checkpoint.description import in_library
-from ..loop.by_row import RowTotals, by_row
+from ..loop.by_row import by_row
 from ..nn import Module
 from ..recurrent import Cell
 from .data import Batch
@@ -67,7 +68,7 @@ def per_sample_grads(
     check_size("the table of per-sample gradients", shape, model.dtype)
 
     # If the data or the parameters are on the tape, the gradients must be recorded on it too.
-    computed = [p for p in parameters if p.node or p.dual]  # as inside `functional_call`
+    computed = [p for p in parameters if p.node or innermost([p])]  # as in `functional_call`
     record = any(map(needs_grad, leaves((x, y, computed))))
     if record:
         batch = batch._replace(x=_with_history(batch.x, x), y=_with_history(batch.y, y))
@@ -143,32 +144,35 @@ def _in_one_pass(
     """The gradients from one pass over the batch, or None if they need a pass for each row."""
     with switched(by_row):
         output = forward(model, batch)
-    totals = RowTotals(parameters)
-    seeds = _seeds(loss, output, batch, totals)
+    seeds, weights = _seeds(loss, output, batch, parameters), set(parameters)
 
-    def pull_back(node: Node, upstream: list[Array]) -> Sequence[Array]:
-        grads = list(node.pull_back(upstream))
-        read = [i for i, tensor in enumerate(node.inputs) if tensor in totals.weights]
-        if read and (node.kind.guarded or node.kind.linear):  # an op; a loop splits by row itself
-            for i, grad in zip(read, _split(node, upstream[0], grads, read, batch), strict=True):
-                grads[i] = grad
-        return grads
+    def backward_of(node: Node) -> Backward:
+        def backward(*upstream: Array) -> list[Array]:
+            grads = list(node.one_for_each_input(node.backward(*upstream)))  # type: ignore[misc]
+            read = [i for i, tensor in enumerate(node.inputs) if tensor in weights]
+            if read and (node.op or node.linear):  # a loop splits by row itself
+                for i, grad in zip(
+                    read, _split(node, upstream[0], grads, read, batch), strict=True
+                ):
+                    grads[i] = grad
+            return grads
 
+        return backward
+
+    path, _ = history(tensor for tensor, _ in seeds)
     try:
-        walk(seeds, totals, pull_back)
+        grads = walk(seeds, path, parameters, backward_of, by_row=parameters)
     except _CannotSplit:
         return None
-    if totals.has_nan():  # the usual walk can tell a real NaN from zero times infinity
+    if any(map(has_nan, grads.values())):  # the usual walk can tell a real NaN from `0 * inf`
         return None
     return [
-        np.require(totals.sums[p], requirements=["O", "W"])
-        if p in totals.sums
-        else np.zeros((batch.size, *p.shape), p.dtype)
+        own(grads[p]) if p in grads else np.zeros((batch.size, *p.shape), p.dtype)
         for p in parameters
     ]
 
 
-def _seeds(loss: Criterion, output: Any, batch: Batch, totals: RowTotals) -> Seeds:
+def _seeds(loss: Criterion, output: Any, batch: Batch, parameters: list[Tensor]) -> Seeds:
     """The gradients that start the backward pass, such that each row gets that of its own loss."""
     if loss.function in (mse_loss, cross_entropy, binary_cross_entropy):
         options = loss.keywords_for(output, batch)
@@ -179,13 +183,13 @@ def _seeds(loss: Criterion, output: Any, batch: Batch, totals: RowTotals) -> See
         shares = (1 / np.maximum(counts, 1)).astype(losses.dtype)
         return [(losses, np.broadcast_to(shares, losses.shape[::-1]).T)]
     # Any other loss may mix its rows or read parameters, so it is called on each row alone.
-    rows, parameters, outputs = [], list(totals.weights), leaves(output)
+    rows, outputs = [], leaves(output)
     for row in range(batch.size):
-        own = map_leaves(lambda part, row=row: variable(part.data[row : row + 1]), output)
-        rows.append(_gradients(loss, own, _row_of(batch, row), [*leaves(own), *parameters]))
+        one = map_leaves(lambda part, row=row: variable(part.data[row : row + 1]), output)
+        rows.append(_gradients(loss, one, _row_of(batch, row), [*leaves(one), *parameters]))
     grads = _stacked(rows)
-    totals.sums.update(zip(parameters, grads[len(outputs) :], strict=True))
-    return [(part, grad[:, 0]) for part, grad in zip(outputs, grads, strict=False)]
+    of_outputs = [grad[:, 0] for grad in grads[: len(outputs)]]
+    return list(zip([*outputs, *parameters], of_outputs + grads[len(outputs) :], strict=True))
 
 
 def _split(node: Node, dy: Array, grads: list[Array], read: list[int], batch: Batch) -> list[Array]:
@@ -207,7 +211,7 @@ def _split(node: Node, dy: Array, grads: list[Array], read: list[int], batch: Ba
         return [np.stack([Sparse((ids[row],), dy[row]).dense(values[0]) for row in rows])]
     if node.name not in ("affine", "natively", "layer_norm", "rms_norm"):
         raise _CannotSplit
-    rule: Callable[..., Any] = node.kind.rule  # type: ignore[assignment]
+    rule: Callable[..., Any] = node.rule  # type: ignore[assignment]
     options = node.options or {}
     if node.name == "natively":
         rule, options = options["function"].rule, {"wanted": options["wanted"]}
@@ -216,8 +220,8 @@ def _split(node: Node, dy: Array, grads: list[Array], read: list[int], batch: Ba
     x, *others = node.arrays
     shares = []
     for row in rows:
-        own = rule(x[row], *others, **options)[1](dy[row])
+        grads = rule(x[row], *others, **options)[1](dy[row])
         shares.append(
-            [unbroadcast(own[i], v, node.name) for i, v in zip(read, values, strict=True)]
+            [unbroadcast(grads[i], v, node.name) for i, v in zip(read, values, strict=True)]
         )
     return _stacked(shares)

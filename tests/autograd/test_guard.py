@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nnrnn
 from nnrnn import Tensor
-from nnrnn.autograd.gradients import has_nan, sum_of_squares
+from nnrnn.autograd.gradients import has_nan
+from nnrnn.blas import sum_of_squares
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

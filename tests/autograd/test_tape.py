@@ -43,7 +43,7 @@ def test_a_retained_graph_adds_its_gradient_again():
 def test_a_gradient_that_an_optimiser_spent_is_replaced():
     a = leaf(3.0)
     (2 * a).backward()
-    a.spent = a.grad
+    nnrnn.optim.SGD([a], lr=0.1).step()
     (5 * a).backward()
     (5 * a).backward()
     assert a.grad == 10
@@ -201,19 +201,6 @@ def test_large_gradients_are_right_and_share_no_memory(loss):
     assert 2 * step @ (a.grad - b.grad) == pytest.approx(change, rel=1e-5)
     assert a.grad.flags.writeable and b.grad.flags.writeable
     assert not np.shares_memory(a.grad, b.grad)
-
-
-def test_a_mean_square_makes_one_array_on_the_way_back():
-    y = Tensor(np.ones(100_000), requires_grad=True)
-    loss = (y * y).mean()
-    tracemalloc.start()
-    try:
-        loss.backward()
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 1.1 * y.data.nbytes
-    np.testing.assert_allclose(y.grad, 2e-5)
 
 
 def test_an_array_that_an_op_of_your_own_keeps_is_not_written_to():

@@ -43,11 +43,12 @@ def test_integers_become_floats_only_if_they_need_a_gradient():
     "combine",
     [operator.add, operator.sub, operator.mul, operator.truediv, operator.pow, np.maximum],
 )
-def test_constants_leave_float32_as_it_is(combine, other):
+def test_dtypes_follow_numpys_promotion(combine, other):
     x = Tensor(VALUES.astype(np.float32), requires_grad=True)
     left, right = combine(x, other), combine(other, x)
     (left + right).mean().backward()
-    assert left.dtype == right.dtype == x.grad.dtype == np.float32
+    assert_array_equal(left.data, combine(x.data, other), strict=True)
+    assert (right.dtype, x.grad.dtype) == (left.dtype, np.float32)
 
 
 def test_tensors_of_two_precisions_each_get_a_gradient_of_their_own(t):
@@ -321,10 +322,10 @@ def test_complex_gradients_follow_pytorch():
     np.testing.assert_allclose(nnrnn.jvp(function, (values,), (seed,))[1], expected, 1e-8)
 
 
-def test_a_constant_changes_neither_the_precision_nor_makes_a_real_result_complex():
+def test_a_python_number_keeps_the_precision_of_a_complex_result():
     z, r = Tensor(np.complex64([3 + 4j])), Tensor(np.float32([1]))
     assert (abs(z).dtype, abs(z).item()) == (np.float32, 5)
-    assert (z * np.ones(1)).dtype == (r * np.array([1j])).dtype == np.complex64
+    assert (z * 2.0).dtype == (r * 1j).dtype == np.complex64
 
 
 def test_a_fill_value_gets_its_gradient():

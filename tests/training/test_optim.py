@@ -128,7 +128,7 @@ def test_two_steps_worked_out_by_hand(name, options, expected):
     data, optimizer = p.data, getattr(optim, name)([p], 0.1, **options)
     optimizer.step()
     assert p.grad == 2
-    p.grad[...] = -4
+    p.grad = np.full_like(p.data, -4)
     optimizer.step()
     assert p.data is data
     assert p.item() == pytest.approx(expected)
@@ -198,17 +198,15 @@ def test_two_optimisers_both_apply_a_gradient_that_they_share(by_hand, limit):
     assert shared.item() == pytest.approx(0.78 if limit == math.inf else 0.79)
 
 
-def test_a_gradient_set_by_hand_beside_a_backpropagated_one_is_applied_or_refused():
+def test_a_gradient_set_by_hand_beside_a_backpropagated_one_is_applied():
     weight, other, values = Parameter([1.0]), Parameter([1.0]), np.ones(1, np.float32)
     optimizer = optim.SGD([weight, other], 0.1)
     for _ in range(3):
         weight.grad = values
         other.backward()
         optimizer.step()
-    weight.grad[...] = 1
-    other.backward()
-    with pytest.raises(RuntimeError, match=r"set by hand.*p\.grad = values"):
-        optimizer.step()
+    with pytest.raises(ValueError, match="read-only"):
+        weight.grad[...] = 1  # it would be taken as left over
     assert (weight.item(), other.item()) == pytest.approx((0.7, 0.7))
 
 

@@ -1,95 +1,50 @@
 """What happens when a NumPy function is called on a tensor.
 
-If an op stands in for the function, the op runs. Any other call, such as `np.isnan`, runs on the
+If an op replaces the function, the op runs. Any other call, such as `np.isnan`, runs on the
 values if that loses no gradient, and is otherwise refused before it changes anything.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from ..gradients import Array, read_only
-from ..modes import grad_enabled
+from .. import hooks
+from ..gradients import read_only
+from ..tensor import NUMPY, Tensor, data_of, needs_grad
 from ..transforms.guard import Upstream
 from ..trees import leaves, map_leaves
-from .names import name_of, takes, written_by
-
-#: NumPy function -> the op that stands in for it on tensors. The op modules fill it.
-NUMPY: dict[Any, Callable[..., Any]] = {}
+from .names import name_of, written_by
 
 # These read only the shape of their argument, so no gradient is lost by passing them through.
 _SHAPE_ONLY = {np.zeros_like, np.ones_like, np.empty_like, np.shape, np.ndim, np.size}
 
 
-class NumPyProtocols:
-    """The part of `Tensor` that NumPy talks to."""
+def call(function: Any, args: Any, kwargs: dict[str, Any], types: Iterable[type] = ()) -> Any:
+    """Run a NumPy function on tensors, by the op that replaces it if there is one.
 
-    __slots__ = ()
-
-    data: Array
-    requires_grad: bool
-    immutable: bool
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
-        if needs_grad(self):
-            raise TypeError(
-                "converting a tensor that needs a gradient to an array would drop its graph. "
-                "Use .data for the values alone, or np.stack to join tensors. In place of SciPy's "
-                "logsumexp and softmax, which convert their arguments, call nnrnn's."
-            )
-        return np.array(self.data, dtype=dtype, copy=copy)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        if method != "__call__":
-            return call(getattr(ufunc, method), args, kwargs)
-        if kwargs and ufunc.signature is None:  # such as `where=`, `dtype=` and `out=`
-            return _pass_through(ufunc, args, kwargs)
-        return call(ufunc, args, kwargs)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if any(issubclass(kind, Upstream) for kind in types):
-            return NotImplemented
-        if function in _SHAPE_ONLY:
-            return function(*map(data_of, args), **map_leaves(data_of, kwargs))
-        return call(function, args, kwargs)
-
-
-def data_of(value: Any) -> Array:
-    """The array inside a tensor; anything else as it is.
-
-    Args:
-        value: A tensor, or anything else.
+    `types` are those of the arguments that NumPy offers the call to.
     """
-    return value.data if isinstance(value, NumPyProtocols) else value
-
-
-def needs_grad(value: Any) -> bool:
-    """Whether an op on `value` would be recorded now."""
-    return isinstance(value, NumPyProtocols) and value.requires_grad and grad_enabled.get()
-
-
-def call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run a NumPy function on tensors, by the op that stands in for it if there is one."""
-    stand_in = NUMPY.get(function) or NUMPY.get(name_of(function))
-    if stand_in is None:
+    if any(issubclass(kind, Upstream) for kind in types):
+        return NotImplemented
+    if function in _SHAPE_ONLY:
+        return function(*map(data_of, args), **map_leaves(data_of, kwargs))
+    replacement = NUMPY.get(function) or NUMPY.get(name_of(function))
+    # No op takes a ufunc's keywords, such as `where=` and `out=`. `np.vecdot` does take `axis=`.
+    has_ufunc_keywords = kwargs and isinstance(function, np.ufunc) and function is not np.vecdot
+    if replacement is None or has_ufunc_keywords:
         return _pass_through(function, args, kwargs)
-    try:
-        return stand_in(*args, **kwargs)
-    except TypeError:
-        if takes(stand_in, args, kwargs):
-            raise
-    return _pass_through(function, args, kwargs)
+    return replacement(*args, **kwargs)
+
+
+hooks.numpy_call = call
 
 
 def _pass_through(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a NumPy call that has no derivative here, provided that it loses no gradient."""
     name, at_stake = name_of(function), any(map(needs_grad, leaves((args, kwargs))))
     target = written_by(function, args, kwargs)
-    if any(
-        isinstance(t, NumPyProtocols) and (t.immutable or needs_grad(t)) for t in leaves(target)
-    ):
+    if any(isinstance(t, Tensor) and (t.immutable or needs_grad(t)) for t in leaves(target)):
         raise TypeError(
             f"{name} would write into a tensor that needs a gradient, and nothing was written. "
             "Make a new tensor, as np.where does. To set a parameter, write to its .data."
@@ -97,7 +52,7 @@ def _pass_through(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if target is None or not at_stake:
 
         def unwrap(value: Any) -> Any:
-            locked = at_stake or (isinstance(value, NumPyProtocols) and value.immutable)
+            locked = at_stake or (isinstance(value, Tensor) and value.immutable)
             return read_only(data_of(value)) if locked else data_of(value)  # it may be an `out`
 
         result = function(*map_leaves(unwrap, args), **map_leaves(unwrap, kwargs))

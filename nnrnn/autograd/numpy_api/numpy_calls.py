@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from ..node import Array
+from ..gradients import Array
 from ..operation import as_array
 from ..tensor import NUMPY, Tensor
 from .names import name_of

@@ -12,16 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from ..gradients import Array, is_complex as is_complex
 from ..modes import complex_step
-from ..node import Array
 from ..numpy_api.numpy_calls import implements
 from ..operation import ResultAndBackward, op
-
-
-def is_complex(x: Any) -> bool:
-    """Whether `x` holds the user's complex numbers, as opposed to those of the complex step."""
-    has_parts = x.dtype.kind == "c" if hasattr(x, "dtype") else isinstance(x, complex)
-    return has_parts and not complex_step.get()
 
 
 def is_perturbed(x: Any) -> bool:
@@ -35,17 +29,17 @@ def refuse_perturbed(name: str, x: Any) -> None:
         raise TypeError(f"{name} is not analytic, so the complex step cannot pass through it")
 
 
-@op
+@op(built_in=True)
 def _real(z: Array) -> ResultAndBackward:
     return np.real(z), lambda dy: (dy,)
 
 
-@op
+@op(built_in=True)
 def _imag(z: Array) -> ResultAndBackward:
     return np.imag(z), lambda dy: (dy * -1j,)
 
 
-@op
+@op(built_in=True)
 def _conj(z: Array) -> ResultAndBackward:
     return np.conj(z), lambda dy: (np.conj(dy),)
 

@@ -10,15 +10,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..node import Array
+from ..gradients import Array
 from ..numpy_api.numpy_calls import floating, floating_alike
-from ..operation import ResultAndBackward, built_in, op
+from ..operation import ResultAndBackward, op
 from .complex_parts import is_perturbed
 from .piecewise import abs
 
 
-@built_in(np.add)
-@op
+@op(numpy=np.add)
 def add(a: Array, b: Array) -> ResultAndBackward:
     """`a + b`.
 
@@ -29,8 +28,7 @@ def add(a: Array, b: Array) -> ResultAndBackward:
     return a + b, lambda dy: (dy, dy)
 
 
-@built_in(np.subtract)
-@op
+@op(numpy=np.subtract)
 def subtract(a: Array, b: Array) -> ResultAndBackward:
     """`a - b`.
 
@@ -41,8 +39,7 @@ def subtract(a: Array, b: Array) -> ResultAndBackward:
     return a - b, lambda dy: (dy, -dy)
 
 
-@built_in(np.negative)
-@op
+@op(numpy=np.negative)
 def negative(x: Array) -> ResultAndBackward:
     """`-x`.
 
@@ -52,8 +49,7 @@ def negative(x: Array) -> ResultAndBackward:
     return -x, lambda dy: (-dy,)
 
 
-@built_in(np.multiply)
-@op
+@op(numpy=np.multiply)
 def multiply(a: Array, b: Array) -> ResultAndBackward:
     """`a * b`.
 
@@ -64,8 +60,7 @@ def multiply(a: Array, b: Array) -> ResultAndBackward:
     return a * b, lambda dy: (dy * b, dy * a)
 
 
-@built_in(np.divide)
-@op
+@op(numpy=np.divide)
 def divide(a: Array, b: Array) -> ResultAndBackward:
     """`a / b`.
 
@@ -82,8 +77,7 @@ def divide(a: Array, b: Array) -> ResultAndBackward:
     return y, backward
 
 
-@built_in(np.power)
-@op
+@op(numpy=np.power)
 def power(x: Array, p: Array, *, wanted: Sequence[bool] = (True, True)) -> ResultAndBackward:
     """`x ** p`.
 
@@ -119,8 +113,7 @@ def _slope_in_exponent(x: Array, p: Array, y: Array) -> Array:
     return np.where((y == 0) | ((x == 0) & (p == 0)), 0, y * np.log(x))
 
 
-@built_in(np.sqrt)
-@op
+@op(numpy=np.sqrt)
 def sqrt(x: Array) -> ResultAndBackward:
     """The square root.
 
@@ -131,16 +124,14 @@ def sqrt(x: Array) -> ResultAndBackward:
     return y, lambda dy: (dy / (2 * y),)
 
 
-@built_in(np.cbrt)
-@op
+@op(numpy=np.cbrt)
 def cbrt(x: Array) -> ResultAndBackward:
     """The cube root."""
     y = np.cbrt(x)
     return y, lambda dy: (dy / (3 * y * y),)
 
 
-@built_in(np.exp)
-@op
+@op(numpy=np.exp)
 def exp(x: Array) -> ResultAndBackward:
     """`e ** x`.
 
@@ -151,23 +142,20 @@ def exp(x: Array) -> ResultAndBackward:
     return y, lambda dy: (dy * y,)
 
 
-@built_in(np.exp2)
-@op
+@op(numpy=np.exp2)
 def exp2(x: Array) -> ResultAndBackward:
     """`2 ** x`."""
     y = np.exp2(x)
     return y, lambda dy: (dy * (math.log(2) * y),)
 
 
-@built_in(np.expm1)
-@op
+@op(numpy=np.expm1)
 def expm1(x: Array) -> ResultAndBackward:
     """`exp(x) - 1`, accurate near zero."""
     return np.expm1(x), lambda dy: (dy * np.exp(x),)
 
 
-@built_in(np.log)
-@op
+@op(numpy=np.log)
 def log(x: Array) -> ResultAndBackward:
     """The natural logarithm.
 
@@ -177,8 +165,7 @@ def log(x: Array) -> ResultAndBackward:
     return np.log(x), lambda dy: (dy / x,)
 
 
-@built_in(np.log1p)
-@op
+@op(numpy=np.log1p)
 def log1p(x: Array) -> ResultAndBackward:
     """`log(1 + x)`, accurate near zero.
 
@@ -188,22 +175,19 @@ def log1p(x: Array) -> ResultAndBackward:
     return np.log1p(x), lambda dy: (dy / (1 + x),)
 
 
-@built_in(np.log2)
-@op
+@op(numpy=np.log2)
 def log2(x: Array) -> ResultAndBackward:
     """The logarithm to base 2."""
     return np.log2(x), lambda dy: (dy / math.log(2) / x,)
 
 
-@built_in(np.log10)
-@op
+@op(numpy=np.log10)
 def log10(x: Array) -> ResultAndBackward:
     """The logarithm to base 10."""
     return np.log10(x), lambda dy: (dy / math.log(10) / x,)
 
 
-@built_in(np.logaddexp)
-@op
+@op(numpy=np.logaddexp)
 @np.errstate(invalid="ignore", over="ignore")
 def logaddexp(a: Array, b: Array) -> ResultAndBackward:
     """`log(exp(a) + exp(b))`, without overflow. If both are `-inf`, neither has a gradient."""
@@ -218,8 +202,7 @@ def logaddexp(a: Array, b: Array) -> ResultAndBackward:
     return y, backward
 
 
-@built_in()
-@op
+@op(built_in=True)
 @np.errstate(over="ignore")  # 1 / inf is the right answer
 def sigmoid(x: Array) -> ResultAndBackward:
     """`1 / (1 + exp(-x))`.
@@ -231,8 +214,7 @@ def sigmoid(x: Array) -> ResultAndBackward:
     return y, lambda dy: (dy * y * (1 - y),)
 
 
-@built_in(np.tanh)
-@op
+@op(numpy=np.tanh)
 def tanh(x: Array) -> ResultAndBackward:
     """The hyperbolic tangent.
 
@@ -243,8 +225,7 @@ def tanh(x: Array) -> ResultAndBackward:
     return y, lambda dy: (dy * (1 - y * y),)
 
 
-@built_in()
-@op
+@op(built_in=True)
 def softplus(x: Array) -> ResultAndBackward:
     """`log(1 + exp(x))`, without overflow.
 

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..node import Array
-from ..operation import ResultAndBackward, built_in, op
+from ..gradients import Array
+from ..operation import ResultAndBackward, op
 from ..tensor import data_of
 
 
-@built_in(np.matmul)
-@op
+@op(numpy=np.matmul)
 def matmul(a: Array, b: Array, *, wanted: Sequence[bool] = (True, True)) -> ResultAndBackward:
     """`a @ b`, for vectors, matrices and batches of matrices.
 
@@ -27,25 +26,37 @@ def matmul(a: Array, b: Array, *, wanted: Sequence[bool] = (True, True)) -> Resu
         raise TypeError("matmul takes no sparse matrices. Keep matrix.toarray() in its place.")
     if a.ndim == 0 or b.ndim == 0 or a.shape[-1] != b.shape[-min(2, b.ndim)]:
         raise ValueError(f"matmul cannot multiply shapes {a.shape} and {b.shape}")
-    if b.ndim > 2:  # a batch of matrices: the engine sums over whatever was broadcast
-        left, right = a if a.ndim > 1 else a[None], b
-        shape = (*b.shape[:-2], b.shape[-1]) if a.ndim == 1 else None
-    else:  # one matrix or vector: fold all rows of `a` into a single product
-        left, right = as_rows(a), b if b.ndim > 1 else b[:, None]
-        shape = a.shape[:-1] + b.shape[1:]
-    y = left @ right
-    product_shape = y.shape
+    if a.ndim == b.ndim == 2:
+        return a @ b, lambda dy: (dy @ b.T if wanted[0] else None, a.T @ dy if wanted[1] else None)
+    return _times_one_matrix(a, b, wanted) if b.ndim <= 2 else _times_a_batch(a, b, wanted)
+
+
+def _times_one_matrix(a: Array, b: Array, wanted: Sequence[bool]) -> ResultAndBackward:
+    """All rows of `a` are folded into one matrix. A vector `b` is a matrix of one column."""
+    rows, backward_of_rows = matmul.rule(
+        as_rows(a), b if b.ndim == 2 else b[:, None], wanted=wanted
+    )
 
     def backward(dy: Array) -> tuple[Array, Array]:
-        dy = dy.reshape(product_shape)
-        da: Array = dy @ right.swapaxes(-1, -2) if wanted[0] else None
-        db: Array = left.swapaxes(-1, -2) @ dy if wanted[1] else None
-        if b.ndim > 2:
-            return da, db
-        da = None if da is None else da.reshape(a.shape)
-        return da, None if db is None else db.reshape(b.shape)
+        da, db = backward_of_rows(dy.reshape(rows.shape))
+        return da.reshape(a.shape) if wanted[0] else None, db.reshape(b.shape) if wanted[
+            1
+        ] else None
 
-    return y if shape is None else y.reshape(shape), backward
+    return rows.reshape(a.shape[:-1] + b.shape[1:]), backward
+
+
+def _times_a_batch(a: Array, b: Array, wanted: Sequence[bool]) -> ResultAndBackward:
+    """`b` is a batch of matrices, and a vector `a` is one row. The tape undoes any broadcasting."""
+    left = a if a.ndim > 1 else a[None]
+    y = left @ b
+
+    def backward(dy: Array) -> tuple[Array, Array]:
+        dy = dy.reshape(y.shape)
+        da = dy @ b.swapaxes(-1, -2) if wanted[0] else None
+        return da, left.swapaxes(-1, -2) @ dy if wanted[1] else None
+
+    return y if a.ndim > 1 else y[..., 0, :], backward
 
 
 def as_rows(x: Array) -> Array:
@@ -53,8 +64,7 @@ def as_rows(x: Array) -> Array:
     return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-@built_in()
-@op
+@op(built_in=True)
 def layer_norm(
     x: Array, weight: Array = None, bias: Array = None, eps: float = 1e-5
 ) -> ResultAndBackward:

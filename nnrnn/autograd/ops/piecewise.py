@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ..node import Array
-from ..operation import ResultAndBackward, built_in, op
+from ..gradients import Array
+from ..operation import ResultAndBackward, op
 from ..tensor import NUMPY
 from .complex_parts import conj, is_complex, is_perturbed
 
 
-@built_in()
-@op
+@op(built_in=True)
 def relu(x: Array) -> ResultAndBackward:
     """`max(x, 0)`. The derivative at zero is zero.
 
@@ -22,8 +21,7 @@ def relu(x: Array) -> ResultAndBackward:
     return np.maximum(x, 0), lambda dy: (np.where(x > 0, dy, 0),)
 
 
-@built_in(np.abs)
-@op
+@op(numpy=np.abs)
 def abs(x: Array) -> ResultAndBackward:
     """The absolute value. The derivative at zero is zero.
 
@@ -36,23 +34,20 @@ def abs(x: Array) -> ResultAndBackward:
     return y, lambda dy: (np.where(x < 0, -dy, np.where(x > 0, dy, 0)),)
 
 
-@built_in(np.copysign)
-@op
+@op(numpy=np.copysign)
 def copysign(a: Array, b: Array) -> ResultAndBackward:
     """The magnitude of `a` with the sign of `b`."""
     y = np.copysign(a, b)
     return y, lambda dy: (np.where(a == 0, 0, np.where(y == a, dy, -dy)), np.zeros_like(dy))
 
 
-@built_in(np.remainder)
-@op
+@op(numpy=np.remainder)
 def remainder(a: Array, b: Array) -> ResultAndBackward:
     """`a % b`, which has the sign of `b`."""
     return np.remainder(a, b), lambda dy: (dy, -dy * np.floor_divide(a, b))
 
 
-@built_in(np.fmod)
-@op
+@op(numpy=np.fmod)
 def fmod(a: Array, b: Array) -> ResultAndBackward:
     """The remainder that has the sign of `a`."""
     y = np.fmod(a, b)
@@ -67,8 +62,7 @@ def _share(dy: Array, a_wins: Array, b_wins: Array) -> tuple[Array, Array]:
     )
 
 
-@built_in(np.maximum)
-@op
+@op(numpy=np.maximum)
 def maximum(a: Array, b: Array) -> ResultAndBackward:
     """The larger of `a` and `b`.
 
@@ -79,8 +73,7 @@ def maximum(a: Array, b: Array) -> ResultAndBackward:
     return np.maximum(a, b), lambda dy: _share(dy, a > b, b > a)
 
 
-@built_in(np.minimum)
-@op
+@op(numpy=np.minimum)
 def minimum(a: Array, b: Array) -> ResultAndBackward:
     """The smaller of `a` and `b`.
 
@@ -91,8 +84,7 @@ def minimum(a: Array, b: Array) -> ResultAndBackward:
     return np.minimum(a, b), lambda dy: _share(dy, a < b, b < a)
 
 
-@built_in()
-@op
+@op(built_in=True)
 def clip(x: Array, min: Array = None, max: Array = None) -> ResultAndBackward:
     """`x` held between two bounds. Either may be None.
 
@@ -114,8 +106,7 @@ def clip(x: Array, min: Array = None, max: Array = None) -> ResultAndBackward:
     return raised if max is None else np.minimum(raised, max), backward
 
 
-@built_in()
-@op
+@op(built_in=True)
 def where(condition: Array, a: Array, b: Array) -> ResultAndBackward:
     """`a` where the condition holds and `b` elsewhere.
 
@@ -137,7 +128,7 @@ def where(condition: Array, a: Array, b: Array) -> ResultAndBackward:
     return np.where(condition, a, b), backward
 
 
-@op
+@op(built_in=True)
 def _staircase(*args: Array, function: Any) -> ResultAndBackward:
     """A piecewise constant function, such as `np.floor`, whose gradient is zero."""
     perturbed = any(map(is_perturbed, args))

@@ -5,11 +5,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ..gradients import quick_sum, spread
-from ..node import Array
+from ..gradients import Array
 from ..numpy_api.numpy_calls import floating
-from ..operation import ResultAndBackward, built_in, op
-from ..tensor import data_of
+from ..operation import ResultAndBackward, op
+from ..tensor import OPS, data_of
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 
@@ -24,8 +23,7 @@ def squeezed(kept: Array, axis: Axis, keepdims: bool) -> Array:
     return kept if keepdims else np.squeeze(kept, axis)
 
 
-@built_in()
-@op
+@op(built_in=True)
 def sum(x: Array, axis: Axis = None, *, keepdims: bool = False) -> ResultAndBackward:
     """The sum along `axis`, or of everything.
 
@@ -34,12 +32,11 @@ def sum(x: Array, axis: Axis = None, *, keepdims: bool = False) -> ResultAndBack
         axis: One axis, a tuple of them, or None for all.
         keepdims: Whether the reduced axes stay, with size 1.
     """
-    y, shape = quick_sum(x, axis), x.shape
-    return squeezed(y, axis, keepdims), lambda dy: (spread(dy.reshape(y.shape), shape),)
+    y, shape = x.sum(axis=axis, keepdims=True), x.shape
+    return squeezed(y, axis, keepdims), lambda dy: (np.broadcast_to(dy.reshape(y.shape), shape),)
 
 
-@built_in()
-@op
+@op(built_in=True)
 def mean(x: Array, axis: Axis = None, *, keepdims: bool = False) -> ResultAndBackward:
     """The mean along `axis`, or of everything.
 
@@ -56,18 +53,17 @@ def mean(x: Array, axis: Axis = None, *, keepdims: bool = False) -> ResultAndBac
     return y.astype(x.dtype) if narrow else y, lambda dy: backward(dy / count)
 
 
-@op
+@op(built_in=True)
 def _cumsum(x: Array, *, axis: int) -> ResultAndBackward:
     return np.cumsum(x, axis), lambda dy: (np.flip(np.cumsum(np.flip(dy, axis), axis), axis),)
 
 
-@built_in()
 def cumsum(x: Any, axis: int | None = None) -> Any:
     """The running sum along `axis`, or of everything."""
     return _cumsum(x.ravel() if axis is None else x, axis=axis or 0)
 
 
-@op
+@op(built_in=True)
 def _cumprod(x: Array) -> ResultAndBackward:
     """The running product along the last axis. The gradient never divides, so `x` may hold zeros.
 
@@ -91,7 +87,6 @@ def _cumprod(x: Array) -> ResultAndBackward:
     return y, backward
 
 
-@built_in()
 def cumprod(x: Any, axis: int | None = None) -> Any:
     """The running product along `axis`, or of everything."""
     if axis is None or x.ndim == 0:
@@ -110,8 +105,7 @@ def _extreme(x: Array, y: Array, axis: Axis, keepdims: bool) -> ResultAndBackwar
     return squeezed(y, axis, keepdims), backward
 
 
-@built_in()
-@op
+@op(built_in=True)
 def max(x: Array, axis: Axis = None, *, keepdims: bool = False) -> ResultAndBackward:
     """The largest element along `axis`, or of all.
 
@@ -123,8 +117,7 @@ def max(x: Array, axis: Axis = None, *, keepdims: bool = False) -> ResultAndBack
     return _extreme(x, x.max(axis=axis, keepdims=True), axis, keepdims)
 
 
-@built_in()
-@op
+@op(built_in=True)
 def min(x: Array, axis: Axis = None, *, keepdims: bool = False) -> ResultAndBackward:
     """The smallest element along `axis`, or of all.
 
@@ -148,8 +141,7 @@ def _shifted(x: Array, axis: Axis) -> tuple[Array, Array]:
     return peak, np.where(x == np.inf, 0, np.where(peak == np.inf, -np.inf, shifted))
 
 
-@built_in()
-@op
+@op(built_in=True)
 def softmax(x: Array, axis: Axis = -1) -> ResultAndBackward:
     """`exp(x)`, scaled to sum to one along `axis`.
 
@@ -167,8 +159,7 @@ def softmax(x: Array, axis: Axis = -1) -> ResultAndBackward:
     return y, lambda dy: ((dy - (dy * y).sum(axis=axis, keepdims=True)) * y,)
 
 
-@built_in()
-@op
+@op(built_in=True)
 def log_softmax(x: Array, axis: Axis = -1) -> ResultAndBackward:
     """The logarithm of `softmax(x)`, without underflow.
 
@@ -183,8 +174,7 @@ def log_softmax(x: Array, axis: Axis = -1) -> ResultAndBackward:
     return y, lambda dy: (dy - dy.sum(axis=axis, keepdims=True) / total * powers,)
 
 
-@built_in()
-@op
+@op(built_in=True)
 def logsumexp(x: Array, axis: Axis = None, *, keepdims: bool = False) -> ResultAndBackward:
     """`log(sum(exp(x)))` along `axis`, or of everything, without overflow.
 
@@ -205,3 +195,6 @@ def logsumexp(x: Array, axis: Axis = None, *, keepdims: bool = False) -> ResultA
     total = np.where(peak == -np.inf, 1, powers.sum(axis=axis, keepdims=True))
     y = peak + np.log(total)
     return squeezed(y, axis, keepdims), lambda dy: (dy.reshape(y.shape) / total * powers,)
+
+
+OPS.update(cumsum=cumsum, cumprod=cumprod)

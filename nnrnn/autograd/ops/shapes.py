@@ -1,6 +1,5 @@
 """Ops that move elements without changing them. Each backward pass moves them back."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,14 +7,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from ..gradients import Sparse
-from ..node import Array
-from ..operation import ResultAndBackward, as_array, attach, built_in, op, snapshot
-from ..tensor import Tensor, data_of, needs_grad
+from ..gradients import Array
+from ..operation import ResultAndBackward, as_array, attach, op, snapshot
+from ..sparse import Sparse
+from ..tensor import OPS, Tensor, data_of, needs_grad
 
 
-@built_in()
-@op
+@op(built_in=True)
 def reshape(x: Array, shape: int | Sequence[int]) -> ResultAndBackward:
     """The same elements in another shape.
 
@@ -27,8 +25,7 @@ def reshape(x: Array, shape: int | Sequence[int]) -> ResultAndBackward:
     return x.reshape(shape), lambda dy: (dy.reshape(old),)
 
 
-@built_in()
-@op
+@op(built_in=True)
 def transpose(x: Array, axes: Sequence[int] | None = None) -> ResultAndBackward:
     """The axes in the given order, or reversed.
 
@@ -40,8 +37,7 @@ def transpose(x: Array, axes: Sequence[int] | None = None) -> ResultAndBackward:
     return x.transpose(axes), lambda dy: (dy.transpose(back),)
 
 
-@built_in()
-@op
+@op(built_in=True)
 def swapaxes(x: Array, axis1: int, axis2: int) -> ResultAndBackward:
     """Two axes exchanged.
 
@@ -53,8 +49,7 @@ def swapaxes(x: Array, axis1: int, axis2: int) -> ResultAndBackward:
     return x.swapaxes(axis1, axis2), lambda dy: (dy.swapaxes(axis1, axis2),)
 
 
-@built_in()
-@op
+@op(built_in=True)
 def flip(x: Array, axis: int | tuple[int, ...] | None = None) -> ResultAndBackward:
     """The elements along `axis` in reverse order.
 
@@ -62,19 +57,12 @@ def flip(x: Array, axis: int | tuple[int, ...] | None = None) -> ResultAndBackwa
         x: A tensor or an array.
         axis: One axis, a tuple of them, or None for all.
     """
-    index = _backwards(x.ndim, tuple(axis) if isinstance(axis, list) else axis)
+    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+    index = tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))
     return x[index], lambda dy: (dy[index],)
 
 
-@functools.cache
-def _backwards(ndim: int, axis: Any) -> tuple[slice, ...]:
-    """The index that reverses these axes."""
-    axes = normalize_axis_tuple(range(ndim) if axis is None else axis, ndim)
-    return tuple(slice(None, None, -1 if i in axes else 1) for i in range(ndim))
-
-
-@built_in()
-@op
+@op(built_in=True)
 def broadcast_to(x: Array, shape: Sequence[int]) -> ResultAndBackward:
     """`x` repeated to fill `shape`.
 
@@ -85,32 +73,25 @@ def broadcast_to(x: Array, shape: Sequence[int]) -> ResultAndBackward:
     return np.broadcast_to(x, shape), lambda dy: (dy,)
 
 
-@op
+@op(built_in=True)
 def _index(x: Array, *, index: Any) -> ResultAndBackward:
     return x[index], lambda dy: (Sparse(index, dy),)
 
 
-@built_in("getitem")
 def getitem(x: Any, index: Any) -> Any:
     """`x[index]`. An element that is picked twice receives both gradients."""
     parts = index if isinstance(index, tuple) else (index,)
     index = tuple(part if type(part) is list else as_array(data_of(part)) for part in parts)
     if needs_grad(x) and x.intercept is None and not x.immutable:
         # An op would copy all of `x`, and a loop over `x[:, t]` would do so at every step.
-        picked, index = _copy_of(x.data, index), snapshot(index)
+        picked, index = x.data[index], snapshot(index)
+        if isinstance(picked, np.ndarray) and np.may_share_memory(picked, x.data):
+            picked = snapshot(picked)
         return attach("getitem", [x], (picked,), lambda dy: (Sparse(index, dy),), linear=True)[0]
     return _index(x, index=index)
 
 
-def _copy_of(x: Array, index: tuple[Any, ...]) -> Array:
-    """`x[index]`, in memory of its own."""
-    ids = index[0] if len(index) == 1 else None
-    if type(x) is np.ndarray and type(ids) is np.ndarray and ids.dtype.kind == "i" and x.ndim:
-        return x.take(ids, 0)  # as in an embedding: faster, and already a copy
-    return snapshot(x[index])
-
-
-@op
+@op(built_in=True)
 def _take_along_axis(x: Array, *, indices: Array, axis: int) -> ResultAndBackward:
     y = np.take_along_axis(x, indices, axis)
     index = list(np.indices(x.shape, sparse=True))
@@ -118,14 +99,12 @@ def _take_along_axis(x: Array, *, indices: Array, axis: int) -> ResultAndBackwar
     return y, lambda dy: (Sparse(tuple(index), dy),)
 
 
-@built_in()
 def take_along_axis(x: Any, indices: Any, axis: int = -1) -> Any:
     """From each slice of `x` along `axis`, the elements at the matching slice of `indices`."""
     return _take_along_axis(x, indices=data_of(indices), axis=axis)
 
 
-@built_in()
-@op
+@op(built_in=True)
 def sort(x: Array, axis: int = -1) -> ResultAndBackward:
     """The elements along `axis` in rising order. Equal ones keep the order that they had."""
 
@@ -136,8 +115,7 @@ def sort(x: Array, axis: int = -1) -> ResultAndBackward:
     return np.sort(x, axis), backward
 
 
-@built_in()
-@op
+@op(built_in=True)
 def unmask(rows: Array, mask: Array) -> ResultAndBackward:
     """The inverse of `x[mask]`, with zeros where the mask is false."""
     if isinstance(rows, Tensor):
@@ -147,12 +125,11 @@ def unmask(rows: Array, mask: Array) -> ResultAndBackward:
     return x, lambda dx: (dx[mask],)
 
 
-@op
+@op(built_in=True)
 def _split(x: Array, *, sections: int | Sequence[int], axis: int) -> ResultAndBackward:
     return np.split(x, sections, axis), lambda *dparts: (np.concatenate(dparts, axis),)
 
 
-@built_in()
 def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Any]:
     """Cut `x` into equal parts, or at the given indices.
 
@@ -168,7 +145,7 @@ def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> li
     return list(_split(x, sections=indices_or_sections, axis=axis))
 
 
-@op
+@op(built_in=True)
 def _concatenate(*parts: Array, axis: int) -> ResultAndBackward:
     y = np.concatenate(parts, axis)
     before, places, end = (slice(None),) * (axis % y.ndim), [], 0
@@ -178,7 +155,6 @@ def _concatenate(*parts: Array, axis: int) -> ResultAndBackward:
     return y, lambda dy: [dy[place] for place in places]
 
 
-@built_in()
 def concatenate(parts: Iterable[Any], axis: int = 0) -> Any:
     """Join along an existing axis.
 
@@ -189,12 +165,11 @@ def concatenate(parts: Iterable[Any], axis: int = 0) -> Any:
     return _concatenate(*parts, axis=axis)
 
 
-@op
+@op(built_in=True)
 def _stack(*parts: Array, axis: int) -> ResultAndBackward:
     return np.stack(parts, axis), lambda dy: tuple(np.moveaxis(dy, axis, 0))
 
 
-@built_in()
 def stack(parts: Iterable[Any], axis: int = 0) -> Any:
     """Join along a new axis.
 
@@ -219,3 +194,12 @@ def astype(x: Tensor, dtype: DTypeLike) -> Any:
         return x.intercept(astype, (x, dtype), {})
     inputs = [x] if needs_grad(x) else []
     return attach("astype", inputs, (x.data.astype(dtype),), lambda dy: (dy,), linear=True)[0]
+
+
+OPS.update(
+    getitem=getitem,
+    take_along_axis=take_along_axis,
+    split=split,
+    concatenate=concatenate,
+    stack=stack,
+)

@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from ..node import Array
+from ..gradients import Array
 from ..numpy_api.norms import hypot
-from ..operation import ResultAndBackward, built_in, op
+from ..operation import ResultAndBackward, op
 from .complex_parts import is_complex
 
 
-@built_in(np.sin)
-@op
+@op(numpy=np.sin)
 def sin(x: Array) -> ResultAndBackward:
     """The sine.
 
@@ -19,8 +18,7 @@ def sin(x: Array) -> ResultAndBackward:
     return np.sin(x), lambda dy: (dy * np.cos(x),)
 
 
-@built_in(np.cos)
-@op
+@op(numpy=np.cos)
 def cos(x: Array) -> ResultAndBackward:
     """The cosine.
 
@@ -30,37 +28,32 @@ def cos(x: Array) -> ResultAndBackward:
     return np.cos(x), lambda dy: (-dy * np.sin(x),)
 
 
-@built_in(np.tan)
-@op
+@op(numpy=np.tan)
 def tan(x: Array) -> ResultAndBackward:
     """The tangent."""
     y = np.tan(x)
     return y, lambda dy: (dy * (1 + y * y),)
 
 
-@built_in(np.arcsin)
-@op
+@op(numpy=np.arcsin)
 def arcsin(x: Array) -> ResultAndBackward:
     """The inverse sine."""
     return np.arcsin(x), lambda dy: (dy / np.sqrt((1 - x) * (1 + x)),)
 
 
-@built_in(np.arccos)
-@op
+@op(numpy=np.arccos)
 def arccos(x: Array) -> ResultAndBackward:
     """The inverse cosine."""
     return np.arccos(x), lambda dy: (-dy / np.sqrt((1 - x) * (1 + x)),)
 
 
-@built_in(np.arctan)
-@op
+@op(numpy=np.arctan)
 def arctan(x: Array) -> ResultAndBackward:
     """The inverse tangent."""
     return np.arctan(x), np.errstate(over="ignore")(lambda dy: (dy / (1 + x * x),))
 
 
-@built_in(np.arctan2)
-@op
+@op(numpy=np.arctan2)
 def arctan2(a: Array, b: Array) -> ResultAndBackward:
     """The angle of the point with `y = a` and `x = b`. Its gradient at the origin is zero."""
 
@@ -73,36 +66,31 @@ def arctan2(a: Array, b: Array) -> ResultAndBackward:
     return np.arctan2(a, b), backward
 
 
-@built_in(np.sinh)
-@op
+@op(numpy=np.sinh)
 def sinh(x: Array) -> ResultAndBackward:
     """The hyperbolic sine."""
     return np.sinh(x), lambda dy: (dy * np.cosh(x),)
 
 
-@built_in(np.cosh)
-@op
+@op(numpy=np.cosh)
 def cosh(x: Array) -> ResultAndBackward:
     """The hyperbolic cosine."""
     return np.cosh(x), lambda dy: (dy * np.sinh(x),)
 
 
-@built_in(np.arcsinh)
-@op
+@op(numpy=np.arcsinh)
 def arcsinh(x: Array) -> ResultAndBackward:
     """The inverse hyperbolic sine."""
     return np.arcsinh(x), lambda dy: (dy / (np.sqrt(1 + x * x) if is_complex(x) else hypot(x, 1)),)
 
 
-@built_in(np.arccosh)
-@op
+@op(numpy=np.arccosh)
 def arccosh(x: Array) -> ResultAndBackward:
     """The inverse hyperbolic cosine."""
     return np.arccosh(x), lambda dy: (dy / (np.sqrt(x - 1) * np.sqrt(x + 1)),)
 
 
-@built_in(np.arctanh)
-@op
+@op(numpy=np.arctanh)
 def arctanh(x: Array) -> ResultAndBackward:
     """The inverse hyperbolic tangent."""
     return np.arctanh(x), lambda dy: (dy / ((1 - x) * (1 + x)),)

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..gradients import or_zeros
-from ..modes import complex_step, grad_enabled, grad_mode
-from ..node import Array, numbers
+from ..gradients import Array, conjugated, is_complex, is_concrete, or_zeros
+from ..modes import grad_enabled, grad_mode
 from ..operation import as_array, attach
-from ..tape import backpropagate
-from ..tensor import Tensor, conjugated, data_of, needs_grad, seed_for, wrap
-from .forward import as_results, inexact, innermost, probe
-from .guard import is_concrete, settled
+from ..tape import history, numbers, walk
+from ..tensor import Tensor, data_of, needs_grad, seed_for, wrap
+from .forward import as_results, differentiable, inexact, innermost, probe
+from .guard import settled
 from .higher_order import NoSuchDerivative, age, gradients, variable
 
 #: The most memory that one Jacobian may take.
@@ -55,15 +54,12 @@ def grad(output: Tensor, inputs: Iterable[Tensor], create_graph: bool = False) -
                 "Tensor with requires_grad=True before the output is computed from it."
             )
     seeds = [(output, seed_for(output, None, "grad()"))]
-    record = create_graph or output.dual is not None  # inside `jvp`, a gradient has a tangent
-    results = []
     with grad_mode(True):
-        for tensor, found in zip(inputs, gradients(seeds, inputs, record), strict=True):
-            (result,) = as_results([conjugated(or_zeros(found, tensor.data))], True)
-            if create_graph and not result.requires_grad:  # a constant, whose derivative is zero
-                (result,) = attach("constant", [tensor], [result.data], lambda _: None, linear=True)
-            results.append(result)
-    return results
+        # Inside `jvp`, a gradient has a tangent, so it is computed by ops there too.
+        found = gradients(seeds, inputs, create_graph or innermost([output]) is not None)
+        grads = map(or_zeros, found, map(data_of, inputs))
+        results = as_results([conjugated(grad) for grad in grads], given_tensors=True)
+        return list(map(differentiable, results)) if create_graph else results
 
 
 def vjp(
@@ -114,8 +110,10 @@ def record_call(
         seeds = [(y, dy) for y, dy in pairs if dy is not None and _is_recorded(y)]
         record = (nested and grad_enabled.get()) or any(needs_grad(dy) for _, dy in seeds)
         if record or not is_step:
-            return gradients(seeds, inputs, record)  # type: ignore[no-any-return]
-        totals = backpropagate([(y, data_of(dy)) for y, dy in seeds], retain_graph=True)
+            grads = gradients(seeds, inputs, record)
+            return [np.array(grad) if isinstance(grad, np.ndarray) else grad for grad in grads]
+        path, _ = history(y for y, _ in seeds)
+        totals = walk([(y, data_of(dy)) for y, dy in seeds], path, inputs)
         return [totals.get(tensor) for tensor in inputs]
 
     return tuple(results if nested else map(data_of, results)), backward
@@ -138,18 +136,8 @@ def read_from_outside(results: Iterable[Any], start: int) -> list[Tensor]:
 
     For the results of a function, these are what it read from outside, such as a model's weights.
     """
-    stack = [result for result in results if _is_recorded(result)]
-    seen, outside = set(stack), []
-    while stack:
-        tensor = stack.pop()
-        if age(tensor) < start:
-            outside.append(tensor)
-        elif tensor.node is not None:
-            for source in tensor.node.inputs:
-                if source is not None and source not in seen:
-                    seen.add(source)
-                    stack.append(source)
-    return list(dict.fromkeys(outside))
+    _, ends = history(filter(_is_recorded, results), stop=lambda tensor: age(tensor) < start)
+    return [tensor for tensor in ends if age(tensor) < start]
 
 
 def jacobian(function: Callable[[Tensor], Any], x: Any) -> Any:
@@ -181,7 +169,7 @@ def jacobian(function: Callable[[Tensor], Any], x: Any) -> Any:
             "Pick one part, as in `lambda x: layer(x)[0]`, or join them with np.concatenate."
         )
     y = y if isinstance(y, Tensor) else Tensor(y)
-    if "c" in (point.dtype.kind, y.dtype.kind) and not complex_step.get():
+    if is_complex(point) or is_complex(y):
         raise TypeError(
             f"jacobian needs real values, but x is {point.dtype} and the output is {y.dtype}. "
             "Stack the real and the imaginary parts, or use jvp."
@@ -191,10 +179,11 @@ def jacobian(function: Callable[[Tensor], Any], x: Any) -> Any:
 
     outside = read_from_outside([y], start) if grad_enabled.get() else []
     if innermost(outside) is not None:  # inside `jvp`, its tangent is needed at once
-        return _matrix(y, point, record=True)
+        return differentiable(*as_results([_matrix(y, point, record=True)], given_tensors=True))
     value = _matrix(y, point, record=False)
     if not outside:
-        return as_results([value], isinstance(x, Tensor))[0]
+        (matrix,) = as_results([value], isinstance(x, Tensor))
+        return differentiable(matrix) if needs_grad(x) else matrix
 
     def backward(dmatrix: Array, record: bool) -> Any:
         # Few Jacobians are ever differentiated, so the graph of one is built only when needed.

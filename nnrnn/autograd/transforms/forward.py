@@ -4,25 +4,32 @@ No op has a rule for forward mode. A backward pass is a linear map, `dx = J.T @ 
 of `dx . t` with respect to `dy` is `J @ t`, and that is the tangent of the result.
 
 Calls of `jvp` can nest, and their tangents must not mix: `d/dx (x * d/dy (x + y))` is 1, but would
-come out as 2. So each call has its own `Level`. A tensor holds its tangent at the innermost level,
-and its primal value, which may in turn be a tensor with a tangent at an outer level.
+come out as 2. So each call has its own `Level`, which holds the tangent of each tensor, and its
+primal value. That may in turn be a tensor with a tangent at an outer level.
 """
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ..gradients import Sparse
+from .. import hooks
+from ..gradients import Array, is_concrete
 from ..modes import grad_enabled, grad_mode
-from ..node import Array, Node, numbers
 from ..operation import as_array, results_of, snapshot
+from ..sparse import Sparse
+from ..tape import Node
 from ..tensor import Tensor, data_of, needs_grad, wrap
 from ..trees import leaves, map_leaves, named_leaves, outline, unflatten
-from .guard import is_concrete, settled
+from .guard import settled
 from .higher_order import NoSuchDerivative, dead_end, gradients, on_tensors, replay, variable
+
+#: The calls of `jvp` that are running, the innermost last. A function may hand work to other
+#: threads, so they all share this list.
+_levels: list[Level] = []
 
 
 def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
@@ -48,7 +55,7 @@ def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence
             f"but got {type(primals).__name__} and {type(tangents).__name__}. "
             "For one argument, write jvp(function, (x,), (v,))."
         )
-    primals, tangents = (tuple(map(_numbers_as_array, side)) for side in (primals, tangents))
+    primals, tangents = (tuple(map(numbers_as_array, side)) for side in (primals, tangents))
     pairs: list[tuple[Any, Any]] = []
     try:
         map_leaves(lambda *pair: pairs.append(pair), primals, tangents)
@@ -67,10 +74,12 @@ def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence
         np.zeros_like(data_of(y)) if t is None else t for y, t in zip(values, slopes, strict=True)
     ]
     results = as_results([*values, *slopes], any(isinstance(leaf, Tensor) for leaf in given))
+    if any(map(needs_grad, [*given, *results])):
+        results = list(map(differentiable, results))
     return unflatten(output, results[: len(values)]), unflatten(output, results[len(values) :])
 
 
-def _numbers_as_array(value: Any) -> Any:
+def numbers_as_array(value: Any) -> Any:
     """A list of numbers is one array, and not a tree of scalars."""
     is_numbers = type(value) is list and all(np.isscalar(leaf) for leaf in leaves(value))
     return np.asarray(value) if is_numbers else value
@@ -107,32 +116,16 @@ def as_results(values: Sequence[Any], given_tensors: bool) -> list[Any]:
     return [_own(value) for value in values]
 
 
+def differentiable(result: Tensor) -> Any:
+    """`result` on the tape. A derivative may be constant, and its own derivative is then zero."""
+    if result.requires_grad:
+        return result
+    return results_of(Node("constant", (), lambda _: (), linear=True), [result.data])[0]
+
+
 def _own(value: Any) -> Array:
     value = data_of(value)
     return np.array(value) if is_concrete(value) else value
-
-
-class Dual(NamedTuple):
-    """A tensor's primal value and tangent at one level. Both may be tensors of outer levels."""
-
-    level: Level
-    primal: Any
-    tangent: Any
-
-    def push_forward(self, node: Node, results: Sequence[Tensor]) -> None:
-        """Give the results of an op their tangents, since one of its inputs has one."""
-        level = innermost(node.inputs)
-        assert level is not None
-        primals, tangents = level.split_all(node.inputs)
-        inputs = [primal if needs_grad(primal) else None for primal in primals]
-        below = Node(node.kind, inputs, node.results, node.backward, node.arrays, node.options)
-        has_graph = any(tensor is not None for tensor in inputs)
-        values = results_of(below, node.results) if has_graph else node.results
-        if any(tangent is not None for tangent in tangents):
-            slopes = _tangents(below, tangents)
-        else:
-            slopes = [None] * len(results)
-        level.label(results, values, slopes)
 
 
 class Level:
@@ -145,15 +138,20 @@ class Level:
 
     def __init__(self, expects_gradient: bool = True) -> None:
         self.expects_gradient = expects_gradient
-        self.number = next(numbers)
         self.recording = grad_enabled.get()  # whether anything outside wants a gradient
-        self.open = True
+        self.duals: dict[Tensor, tuple[Any, Any]] = {}  # each tensor's primal value and tangent
 
     def __enter__(self) -> Level:
+        _levels.append(self)
+        hooks.after_op.append(self._push_forward)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.open = False
+        hooks.after_op.remove(self._push_forward)
+        _levels.remove(self)
+        for tensor, (primal, _) in self.duals.items():  # it may be used after this call has ended
+            share_tangent(primal, tensor)
+        self.duals = {}
 
     def join(self, primal: Any, tangent: Any) -> Any:
         """A tensor that has this value and this tangent, where None stands for zero."""
@@ -164,24 +162,19 @@ class Level:
         if needs_grad(primal) and not primal.immutable:
             primal = variable(primal)
         tensor = variable(primal)
-        tensor.dual = Dual(self, primal if needs_grad(primal) else tensor.data, tangent)
+        self.duals[tensor] = primal if needs_grad(primal) else tensor.data, tangent
         return tensor
 
     def label(self, tensors: Sequence[Tensor], primals: Any, tangents: Any) -> None:
-        """Attach a primal value and a tangent to each result of a node."""
+        """Note a primal value and a tangent for each result of a node."""
         for tensor, primal, tangent in zip(tensors, primals, tangents, strict=True):
-            if tensor.requires_grad and self.open:
-                tensor.dual = Dual(self, primal, tangent)
-            elif needs_grad(primal):  # an input outlived its `jvp`, and only outer levels are left
-                tensor.dual = primal.dual
+            if tensor.requires_grad:
+                self.duals[tensor] = primal, tangent
 
     def split(self, value: Any) -> tuple[Any, Any]:
         """The inverse of `join`."""
-        dual = value.dual if needs_grad(value) else None
-        if dual is not None and dual.level is self:
-            return dual.primal, dual.tangent if self.open else None
-        if dual is not None and dual.level.number > self.number:  # left over from an inner `jvp`
-            return self.split(dual.primal)
+        if needs_grad(value) and value in self.duals:
+            return self.duals[value]
         return value if self.recording else data_of(value), None
 
     @grad_mode(True)
@@ -190,11 +183,36 @@ class Level:
         pairs = [self.split(value) for value in values]
         return [primal for primal, _ in pairs], [tangent for _, tangent in pairs]
 
+    def _push_forward(self, node: Node, results: Sequence[Tensor]) -> None:
+        """Give the results of an op their tangents, if one of its inputs has one at this level."""
+        if innermost(node.inputs) is not self:
+            return
+        primals, tangents = self.split_all(node.inputs)
+        inputs = [primal if needs_grad(primal) else None for primal in primals]
+        below = dataclasses.replace(node, inputs=inputs)  # the same op, on the primal values
+        has_graph = any(tensor is not None for tensor in inputs)
+        values = results_of(below, node.results) if has_graph else node.results
+        if any(tangent is not None for tangent in tangents):
+            slopes = _tangents(below, tangents)
+        else:
+            slopes = [None] * len(results)
+        self.label(results, values, slopes)
+
 
 def innermost(values: Iterable[Any]) -> Level | None:
     """The newest level at which any of `values` has a tangent."""
-    levels = [v.dual.level for v in values if getattr(v, "dual", None) and needs_grad(v)]
-    return max(levels, key=lambda level: level.number) if levels else None
+    tensors = [value for value in values if needs_grad(value)]
+    return next((lv for lv in _levels[::-1] if any(t in lv.duals for t in tensors)), None)
+
+
+def share_tangent(source: Any, tensor: Tensor) -> None:
+    """Give `tensor` the tangent of `source`, which has the same values, if that has one."""
+    for level in _levels[::-1]:
+        if isinstance(source, Tensor) and source in level.duals:
+            level.duals[tensor] = level.duals[source]
+
+
+Tensor.dual = property(lambda self: innermost([self]), lambda self, _: None)  # type: ignore # MOVING
 
 
 def _tangents(node: Node, tangents: Sequence[Any]) -> list[Any]:
@@ -204,7 +222,7 @@ def _tangents(node: Node, tangents: Sequence[Any]) -> list[Any]:
     try:
         return transposed(node, replay(node, [t is not None for t in tangents]), tangents, record)
     except NoSuchDerivative as error:
-        if not (record and node.kind.guarded):
+        if not (record and node.op):
             raise
         # The backward pass on arrays may still give the tangent. Raise only if that tangent is
         # differentiated in turn.
@@ -216,7 +234,7 @@ def transposed(node: Node, backward: Any, tangents: Sequence[Any], record: bool)
     """Apply the transpose of a node's backward pass to the tangents of its inputs."""
     probes = [probe(y) if y.dtype.kind in "fc" else np.zeros_like(y) for y in node.results]
     with on_tensors(node), np.errstate(all="ignore"):
-        grads = node.pull_back(list(probes), backward)
+        grads = node.one_for_each_input(backward(*probes))
     seeds = []
     for grad, tangent in zip(grads, tangents):  # noqa: B905
         if tangent is not None and type(grad) is Sparse:

@@ -7,56 +7,41 @@ pass is given an `Upstream` in place of `dy`, whose zeros stay zeros in every pr
 This costs nothing until it matters. The tape is walked as usual, and only if a gradient comes out
 NaN is it walked again with the guard. A compiled backward pass is traced anew for that second walk.
 A derivative that a traced step takes on its way forward has no second walk, and is always guarded.
+Matrix products of tracers are slow to guard, so that is done in the second walk alone.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from ..gradients import Totals, has_nan
-from ..modes import switched
-from ..node import Array, Backward, Node
+from .. import hooks
+from ..gradients import Array, StandIn, has_nan, is_concrete as is_concrete
+from ..modes import guarding as guarding
+from ..tape import Backward, Node, history, walk
+from ..tensor import data_of, refuse_write_through
 from ..trees import leaves, map_leaves
 
-T = TypeVar("T", bound=Totals)
-
-#: True during the second walk. Only then are matrix products of tracers guarded, which is slow.
-guarding: ContextVar[bool] = ContextVar("guarding", default=False)
-
-_CONCRETE = (np.ndarray, np.generic, int, float, complex)
 _PRODUCTS = {"matmul", "dot", "vdot", "vecdot", "inner", "outer", "tensordot", "einsum", "kron"}
 
 
-@np.errstate(invalid="ignore", divide="ignore")  # 0 * inf and 0 / 0 are for the guard to judge
-def walk_with_guard(
-    walk: Callable[..., list[Node]],
-    seeds: Sequence[Any],
-    new_totals: Callable[[], T],
-    guard_tracers: bool = False,
-) -> tuple[T, list[Node]]:
-    """Walk the tape, with the guard if it is needed. Returns the gradients and the nodes."""
+def walk_with_guard(_: Any, seeds: Any, new_totals: Any) -> Any:  # MOVING: now `gradients`
     totals = new_totals()
-    concrete = all(is_concrete(tensor.data) and is_concrete(grad) for tensor, grad in seeds)
-    if guarding.get() or (guard_tracers and not concrete):
-        return totals, walk(seeds, totals, _pull_back)
-    visited = walk(seeds, totals)
-    if concrete and totals.has_nan():
-        totals = new_totals()
-        with switched(guarding):
-            walk(seeds, totals, _pull_back)
-    return totals, visited
+    totals.sums = walk(seeds, *history(t for t, _ in seeds), by_row=totals.weights)
+    return totals, None
 
 
-def _pull_back(node: Node, upstream: list[Array]) -> Sequence[Array]:
-    if not node.kind.guarded or (backward := node.backward) is None:
-        return node.pull_back(upstream)
-    concrete = all(map(is_concrete, node.results))
-    return node.pull_back(upstream, lambda *dys: guarded(backward, dys, concrete))
+def guarded_backward(node: Node) -> Backward:
+    """The node's backward pass with the guard. A node that no op made has to guard itself."""
+    backward, concrete = node.backward, all(map(is_concrete, node.results))
+    assert backward is not None
+    return backward if node.op is None else lambda *dys: guarded(backward, dys, concrete)
+
+
+hooks.guarded_backward = guarded_backward
 
 
 def guarded(backward: Backward, upstream: Sequence[Array], concrete: bool = True) -> Any:
@@ -70,7 +55,7 @@ def guarded(backward: Backward, upstream: Sequence[Array], concrete: bool = True
     if not (concrete and all(map(is_concrete, upstream))):
         return Upstream.run(backward, upstream)
     grads = backward(*upstream)
-    if not any(has_nan(grad) for grad in leaves(grads) if isinstance(grad, _CONCRETE)):
+    if not any(map(has_nan, leaves(grads))):
         return grads
     try:
         return Upstream.run(backward, upstream)
@@ -78,28 +63,9 @@ def guarded(backward: Backward, upstream: Sequence[Array], concrete: bool = True
         return grads
 
 
-def is_concrete(value: Any) -> bool:
-    """Whether this is an array or a number, and not a stand-in for one."""
-    return isinstance(value, _CONCRETE)
-
-
-def values_of(value: Any) -> Any:
-    """The array or the tracer inside a tensor; anything else as it is."""
-    return value.data if hasattr(value, "requires_grad") else value
-
-
 def settled(value: Any) -> Any:
     """What an `Upstream` stands for; anything else as it is."""
     return value.settle() if isinstance(value, Upstream) else value
-
-
-def refuse_write_through(value: Any) -> None:
-    """On a tensor, `part *= 2` makes a new value. On an array it would change the whole."""
-    node = getattr(value, "node", None) if hasattr(value, "requires_grad") else None
-    if node is not None and is_concrete(value.data):
-        sources = [tensor.data for tensor in node.inputs if tensor is not None]
-        if any(is_concrete(a) and np.may_share_memory(a, value.data) for a in sources):
-            raise TypeError("it writes into a view of another array")
 
 
 def _in_place(ufunc: np.ufunc) -> Any:
@@ -116,7 +82,7 @@ def _in_place(ufunc: np.ufunc) -> Any:
     return method
 
 
-class Upstream(NDArrayOperatorsMixin):
+class Upstream(NDArrayOperatorsMixin, StandIn):
     """Stands in for `dy`, and for all that a backward pass computes from it.
 
     Args:
@@ -154,10 +120,12 @@ class Upstream(NDArrayOperatorsMixin):
         if alone and name in _PRODUCTS and _may_spoil(args, self):
             result = self._product(function, args, kwargs, result)
         elif alone and name == "solve" and args[1] is self:
-            dy = values_of(self.settle())
+            dy = data_of(self.settle())
             unread = _ones_where(dy != 0).sum(axis=-2 if dy.ndim > 1 else -1, keepdims=True) == 0
-            result = np.where(unread & np.isnan(values_of(result)), 0, result)
+            result = np.where(unread & np.isnan(data_of(result)), 0, result)
         return map_leaves(lambda leaf: type(self)(leaf) if _is_inexact(leaf) else leaf, result)
+
+    intercept = call  # an op is a call like any other
 
     def _product(self, function: Any, args: Any, kwargs: dict[str, Any], result: Array) -> Array:
         """A sum of products, without the terms in which a zero meets a NaN or an infinity."""
@@ -166,7 +134,7 @@ class Upstream(NDArrayOperatorsMixin):
             operands = [dy if a is self else change(a) if _is_inexact(a) else a for a in args]
             return function(*operands, **kwargs)
 
-        nonzero = _ones_where(values_of(self.settle()) != 0)
+        nonzero = _ones_where(data_of(self.settle()) != 0)
         terms = product(nonzero, lambda a: np.ones_like(_ones_where(_finite(a))))
         finite_terms = product(nonzero, lambda a: _ones_where(_finite(a)))
         cleaned = product(self.settle(), lambda a: np.where(_finite(a), a, 0))
@@ -198,7 +166,7 @@ class Upstream(NDArrayOperatorsMixin):
         return np.asarray(self.settle(), *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "requires_grad":
+        if name.startswith("_"):
             raise AttributeError(name)
         if name in ("shape", "ndim", "size", "dtype"):
             return getattr(self.value, name)
@@ -230,7 +198,7 @@ def _is_inexact(value: Any) -> bool:
 
 
 def _finite(value: Any) -> Array:
-    return np.isfinite(values_of(value))
+    return np.isfinite(data_of(value))
 
 
 def _ones_where(condition: Array) -> Array:
@@ -239,5 +207,5 @@ def _ones_where(condition: Array) -> Array:
 
 def _may_spoil(args: Any, dy: Upstream) -> bool:
     """Whether a product of these has to be guarded."""
-    others = [values_of(arg) for arg in args if arg is not dy and _is_inexact(arg)]
+    others = [data_of(arg) for arg in args if arg is not dy and _is_inexact(arg)]
     return any(not _finite(a).all() if is_concrete(a) else guarding.get() for a in others)

@@ -8,27 +8,34 @@ gradients that are tensors. All of that is recorded like any other computation.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
 
-from ..gradients import Sparse, Totals, unbroadcast
+from ..gradients import Array, is_concrete
 from ..modes import grad_mode, replaying, switched
-from ..node import Array, Backward, Node, numbers
 from ..operation import ResultAndBackward, attach, op, snapshot
-from ..tape import Seeds, walk
+from ..sparse import Sparse, SparseSum
+from ..tape import Backward, Node, Seeds, history, numbers, walk
 from ..tensor import Tensor, data_of, needs_grad, wrap
 from ..trees import leaves
-from .guard import Upstream, is_concrete, settled, walk_with_guard
+from .guard import Upstream, guarded_backward, settled
 
 
 class NoSuchDerivative(TypeError):
     """An op has a first derivative in reverse mode, and another one was asked for."""
 
 
-def gradients(seeds: Seeds, inputs: Sequence[Tensor], record: bool, through: bool = True) -> Any:
+def gradients(
+    seeds: Seeds,
+    inputs: Sequence[Tensor],
+    record: bool,
+    through: bool = True,
+    *,
+    by_row: Collection[Tensor] = (),
+) -> Any:
     """The gradient of each of `inputs`, or None if no seed depends on it. The graph is kept.
 
     Args:
@@ -36,19 +43,19 @@ def gradients(seeds: Seeds, inputs: Sequence[Tensor], record: bool, through: boo
         inputs: Leaves, or any other tensors.
         record: Whether the walk goes on the tape.
         through: Whether to walk on from one of the inputs to another that it depends on.
+        by_row: Inputs whose gradients come with an axis for the rows of a batch, and keep it.
     """
-    passable = _between([tensor for tensor, _ in seeds], inputs, through)
-    if not record:
-        seeds = [(tensor, data_of(grad)) for tensor, grad in seeds]
-        with grad_mode(False):
-            totals, _ = walk_with_guard(
-                walk, seeds, lambda: _Selected(inputs, passable), guard_tracers=True
-            )
-        return [totals.sums.get(tensor) for tensor in inputs]
-    recorded = _Recorded(inputs, passable)
-    with grad_mode(True), np.errstate(invalid="ignore", divide="ignore"):
-        walk(seeds, recorded, functools.partial(_pull_back, needed=passable | set(inputs)))
-        return [recorded.take(tensor) if tensor in recorded.sums else None for tensor in inputs]
+    path = _between([tensor for tensor, _ in seeds], inputs, through)
+    with grad_mode(record):
+        if record:
+            on_tape = functools.partial(_recorded_backward, needed={*path, *inputs})
+            grads = walk(seeds, path, inputs, on_tape, by_row=by_row, sparse_sum=_RecordedSum)
+        else:
+            seeds = [(tensor, data_of(grad)) for tensor, grad in seeds]
+            # Tracers cannot be searched for NaN afterwards, so they are guarded from the start.
+            concrete = all(is_concrete(tensor.data) and is_concrete(grad) for tensor, grad in seeds)
+            grads = walk(seeds, path, inputs, None if concrete else guarded_backward, by_row=by_row)
+    return [grads.get(tensor) for tensor in inputs]
 
 
 def variable(value: Any) -> Tensor:
@@ -60,7 +67,10 @@ def variable(value: Any) -> Tensor:
 
 
 def age(tensor: Tensor) -> int:
-    """A number that orders tensors by when they were made. A user's leaf counts as the oldest."""
+    """A number that orders tensors by when they were made. A user's leaf counts as the oldest.
+
+    A leaf is the result of no node, so `variable` keeps its number in `index`.
+    """
     return tensor.index if tensor.node is None else tensor.node.number
 
 
@@ -68,97 +78,62 @@ def _alias(tensor: Tensor, value: Array) -> Tensor:
     return attach("identity", [tensor], [value], lambda dy: (dy,), linear=True)[0]
 
 
-def _between(outputs: Sequence[Tensor], inputs: Sequence[Tensor], through: bool) -> set[Tensor]:
-    """The tensors whose nodes the walk must go through to get from `outputs` to `inputs`."""
+def _between(outputs: Sequence[Tensor], inputs: Sequence[Tensor], through: bool) -> list[Tensor]:
+    """The results whose ops the walk must go through to get from `outputs` to `inputs`."""
     ends, oldest = set(inputs), min(map(age, inputs), default=0)
-    found, stack = set(), list(outputs)
-    while stack:
-        tensor = stack.pop()
-        if tensor.node and tensor.node.number > oldest and tensor not in found:  # noqa: SIM102
-            if through or tensor not in ends:
-                found.add(tensor)
-                stack += [source for source in tensor.node.inputs if source is not None]
-    passable: set[Tensor] = set()
-    for tensor in sorted(found, key=age):
+    results, _ = history(outputs, stop=lambda t: age(t) <= oldest or (t in ends and not through))
+    path = []
+    for tensor in reversed(results):
         node: Any = tensor.node
         # A freed node has lost its inputs. Visit it, so that the walk raises the usual error.
-        if node.backward is None or any(t in ends or t in passable for t in node.inputs):
-            passable.add(tensor)
-    return passable
+        if node.backward is None or not ends.isdisjoint(node.inputs):
+            path.append(tensor)
+            ends.add(tensor)
+    return path[::-1]
 
 
-class _Selected(Totals):
-    """The gradients of some tensors only, so that the walk skips what does not lead to them."""
+class _RecordedSum(SparseSum):
+    """A sum of sparse gradients that goes on the tape, as one node however many they are."""
 
-    def __init__(self, inputs: Sequence[Tensor], passable: set[Tensor]) -> None:
-        super().__init__()
-        self.inputs, self.passable = set(inputs), passable
+    def __init__(self, like: Array) -> None:
+        super().__init__(like)
+        self.parts: list[Sparse] = []
 
-    def add(self, tensor: Any, grad: Array, source: Any, siblings: Sequence[Array]) -> bool:
-        goes_on = tensor in self.passable
-        if not goes_on and tensor not in self.inputs:
-            return False
-        return self.accept(tensor, grad, source, siblings) and goes_on
+    def add(self, grad: Sparse) -> None:
+        self.parts.append(grad)
 
-    accept = Totals.add
-
-    def take(self, tensor: Any) -> Array:
-        self.keep_all = tensor in self.inputs
-        return super().take(tensor)
-
-
-class _Recorded(_Selected):
-    """Selected gradients that are added up on the tape. One op joins a tensor's sparse ones."""
-
-    def accept(self, tensor: Any, grad: Array, source: Any, siblings: Sequence[Array]) -> bool:
-        if type(grad) is not Sparse:
-            grad = unbroadcast(grad, tensor.data, source.name if source else "the output")
-        self.sums.setdefault(tensor, []).append(grad)
-        return len(self.sums[tensor]) == 1
-
-    def take(self, tensor: Any) -> Array:
-        parts = self.sums.pop(tensor)
-        dense = [part for part in parts if type(part) is not Sparse]
-        if sparse := [part for part in parts if type(part) is Sparse]:
-            dense.append(_scatter(sparse, tensor.data))
-        total = sum(dense[1:], dense[0])
-        if tensor in self.inputs:
-            self.sums[tensor] = [total]
-        return total
-
-
-def _scatter(parts: Sequence[Sparse], like: Array) -> Array:
-    """The sum of sparse gradients, as a dense one."""
-    total, places = np.zeros_like(like), [part.at for part in parts]
-    for at, values in parts:
-        Sparse(at, data_of(values)).add_to(total)
-    sources = [values if needs_grad(values) else None for _, values in parts]
-    if all(source is None for source in sources):
-        return total
-    return attach("scatter", sources, [total], lambda dy: [dy[at] for at in places], linear=True)[0]
-
-
-def _pull_back(node: Node, upstream: list[Array], needed: set[Tensor]) -> Sequence[Array]:
-    """`node.pull_back`, on the tape."""
-    if node.backward is None:
-        return node.pull_back(upstream)
-    try:
-        backward = replay(node, [tensor in needed for tensor in node.inputs])
-        with on_tensors(node):
-            if not node.kind.guarded:
-                return node.pull_back(upstream, backward)
-            return node.pull_back(upstream, lambda *dys: _TensorUpstream.run(backward, dys))
-    except NoSuchDerivative as error:
-        # The gradient itself is known. Raise only if it is differentiated in turn.
-        sources = [tensor for tensor in node.inputs if tensor is not None]
-        seeds = [
-            (wrap(result, True, node, index), grad)
-            for index, (result, grad) in enumerate(zip(node.results, upstream, strict=True))
-            if grad is not None
+    def result(self) -> list[Array]:
+        total, places = np.zeros_like(self.like), [part.at for part in self.parts]
+        for at, values in self.parts:
+            Sparse(at, data_of(values)).add_to(total)
+        sources = [values if needs_grad(values) else None for _, values in self.parts]
+        if all(source is None for source in sources):
+            return [total]
+        return [
+            *attach("scatter", sources, [total], lambda dy: [dy[i] for i in places], linear=True)
         ]
-        totals = gradients(seeds, sources, record=False, through=False)
-        unsent: dict[Any, Array] = dict(zip(sources, totals, strict=True))
-        return [dead_end(error, [*sources, *upstream], unsent.pop(t, None)) for t in node.inputs]
+
+
+def _recorded_backward(node: Node, needed: set[Tensor]) -> Backward:
+    """The node's backward pass, on the tape."""
+
+    def backward(*upstream: Array) -> Any:
+        try:
+            again = replay(node, [tensor in needed for tensor in node.inputs])
+            with on_tensors(node):
+                return _TensorUpstream.run(again, upstream) if node.op else again(*upstream)
+        except NoSuchDerivative as error:
+            # The gradient itself is known. Raise only if it is differentiated in turn.
+            sources = [tensor for tensor in node.inputs if tensor is not None]
+            results = [wrap(y, True, node, index) for index, y in enumerate(node.results)]
+            seeds = list(zip(results, upstream, strict=True))
+            totals = gradients(seeds, sources, record=False, through=False)
+            unsent: dict[Any, Array] = dict(zip(sources, totals, strict=True))
+            return [
+                dead_end(error, [*sources, *upstream], unsent.pop(t, None)) for t in node.inputs
+            ]
+
+    return backward
 
 
 def dead_end(error: NoSuchDerivative, sources: Sequence[Any], value: Array) -> Tensor | None:
@@ -175,10 +150,10 @@ def dead_end(error: NoSuchDerivative, sources: Sequence[Any], value: Array) -> T
 def replay(node: Node, wanted: Sequence[bool]) -> Backward:
     """The node's backward pass as a function that is differentiable in the node's inputs too."""
     assert node.backward is not None
-    if node.kind.linear or (node.kind.guarded and all(tensor is None for tensor in node.inputs)):
+    if node.linear or (node.op and all(tensor is None for tensor in node.inputs)):
         return node.backward
     with on_tensors(node):
-        if node.kind.rule is None:
+        if node.rule is None:
             raise TypeError("its backward pass works on arrays only")
         # A leaf may have been overwritten since. The rule must see the values that it saw then.
         args = [
@@ -188,8 +163,9 @@ def replay(node: Node, wanted: Sequence[bool]) -> Backward:
         options = dict(node.options or {})
         if "wanted" in options:
             options["wanted"] = wanted
-        results, backward = node.kind.rule(*args, **options)
-        if not node.kind.fresh and not all(map(_agree, leaves(results), node.results)):
+        results, backward = node.rule(*args, **options)
+        is_built_in = node.op and node.op.built_in
+        if not is_built_in and not all(map(_agree, leaves(results), node.results)):
             raise ValueError("it gave another result the second time. Pass in any random numbers")
     return backward  # type: ignore[no-any-return]
 
@@ -206,7 +182,7 @@ def _agree(again: Any, first: Array) -> bool:
 def on_tensors(node: Node) -> Iterator[None]:
     """Run an op's own code on tensors, and name the op if that fails."""
     try:
-        with switched(replaying, node.kind.guarded):
+        with switched(replaying, node.op is not None):
             yield
     except (NoSuchDerivative, MemoryError):
         raise
@@ -231,13 +207,13 @@ class _TensorUpstream(Upstream):
         return _TensorUpstream((_over if divide else _times)(self.value, settled(slope)))
 
 
-@op
+@op(built_in=True)
 def _times(dy: Array, slope: Array) -> ResultAndBackward:
     """`dy * slope`, and zero where `dy` is."""
     return np.where(dy == 0, 0, dy * slope), lambda dz: (dz * slope, _joint(dy, dz))
 
 
-@op
+@op(built_in=True)
 def _over(dy: Array, divisor: Array) -> ResultAndBackward:
     """`dy / divisor`, and zero where `dy` is."""
 
@@ -248,7 +224,7 @@ def _over(dy: Array, divisor: Array) -> ResultAndBackward:
     return np.where(dy == 0, 0, dy / divisor), backward
 
 
-@op
+@op(built_in=True)
 def _joint(a: Array, b: Array) -> ResultAndBackward:
     """The product of two gradients, and zero where either is."""
     return np.where((a == 0) | (b == 0), 0, a * b), lambda dz: (_joint(dz, b), _joint(a, dz))

@@ -1,20 +1,54 @@
 """Which gradients the next update will apply, and how to clip them.
 
-`zero_grad` is optional, so a parameter may still hold a gradient that an earlier step applied. Two
-attributes tell: `spent` is the gradient that the last step applied, and `stamp` is the number of
-the backward pass that was the latest when the gradient was written or applied.
+A parameter keeps the gradient that a step has applied, read-only, until the next backward pass
+that reaches it. That pass starts afresh. The tensors know nothing of this: it is all noted here.
 """
 
 import math
+import weakref
 from collections.abc import Iterable
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from ... import arguments
-from ...autograd import Array, Tensor
-from ...autograd.gradients import read_only, sum_of_squares
-from ...autograd.tensor import backward_passes
+from ...autograd import Array, Tensor, hooks
+from ...autograd.gradients import read_only
+from ...blas import sum_of_squares
+
+
+@dataclass(slots=True)
+class _Record:
+    """What has happened to one parameter's gradient."""
+
+    stamp: int  # the number of backward passes so far, when it was last written or applied
+    applied: Array | None = None  # the `grad` that the last step applied
+
+
+_records: dict[int, _Record] = {}  # by the id of their parameter, for as long as that lives
+_passes = SimpleNamespace(count=0)
+
+
+def record_of(parameter: Tensor) -> _Record:
+    """The parameter's record. From the first call on, backward passes keep it up to date."""
+    if id(parameter) not in _records:
+        _records[id(parameter)] = _Record(_passes.count)
+        weakref.finalize(parameter, _records.pop, id(parameter), None)
+        if _start_afresh not in hooks.before_accumulating:
+            hooks.before_accumulating.append(_start_afresh)
+    return _records[id(parameter)]
+
+
+def _start_afresh(leaves: Iterable[Tensor]) -> None:
+    """Drop the applied gradients of the leaves that a backward pass has reached."""
+    _passes.count += 1
+    for leaf in leaves:
+        if record := _records.get(id(leaf)):
+            if leaf.grad is record.applied:
+                leaf.grad = None
+            record.applied, record.stamp = None, _passes.count
 
 
 def clip_grad_norm(parameters: Iterable[Tensor], max_norm: float) -> float:
@@ -57,9 +91,8 @@ def clip_unchecked(parameters: list[Tensor], max_norm: float) -> float:
         factor: Any = max_norm / norm
         factor = factor if factor > 1e-30 else np.float64(factor)  # too small for float32
         for parameter, grad in zip(parameters, grads, strict=True):
-            if parameter.grad is parameter.spent and not np.asarray(grad).flags.writeable:
-                scaled = np.asarray(grad * factor, grad.dtype)  # another optimiser has applied it
-                parameter.grad = parameter.spent = read_only(scaled)
+            if grad is (record := record_of(parameter)).applied:  # by another optimiser
+                parameter.grad = record.applied = read_only(np.asarray(grad * factor, grad.dtype))
             else:
                 parameter.grad *= factor
     return norm
@@ -85,32 +118,17 @@ def with_gradients(parameters: list[Tensor]) -> list[Tensor]:
     A gradient that a step has applied stays current until the next backward pass, so that two
     optimisers can share it. After that it is left over, as in a head that the loss did not use.
     """
-    found = [p for p in parameters if p.grad is not None and p.requires_grad]
-    applied = [p for p in found if p.grad is p.spent]
-    if not applied:
-        return found
-    by_hand = {p for p in applied if np.asarray(p.grad).flags.writeable}
-    if len(applied) == len(found):  # then any backward pass since has reached none of them
-        return [p for p in found if p in by_hand or p.stamp == backward_passes.count]
-    latest = max([p.stamp for p in found if p.spent is None], default=0)
-    left_over = {p for p in applied if p.stamp < latest}
-    if unclear := left_over & by_hand:
-        raise RuntimeError(
-            f"a parameter of shape {unclear.pop().shape} has a gradient that was set by hand and "
-            "already applied, so it may be left over or refilled. Assign it anew for each step, "
-            "as in p.grad = values, or call zero_grad() to drop it."
-        )
-    return [p for p in found if p not in left_over]
+    found = [(p, record_of(p)) for p in parameters if p.grad is not None and p.requires_grad]
+    # The latest pass that wrote one of these gradients or, if none did, the latest pass of all.
+    written = [record.stamp for p, record in found if p.grad is not record.applied]
+    latest = max(written) if written else _passes.count
+    return [p for p, record in found if p.grad is not record.applied or record.stamp >= latest]
 
 
 def mark_applied(parameters: list[Tensor]) -> None:
     """Note that a step has applied these gradients, so that the next `backward` starts afresh."""
-    now = backward_passes.count
     for parameter in parameters:
-        # Keep a view. If the user assigns the same array again, `grad is spent` is then false.
-        grad: Array = parameter.grad
-        grad = grad[...] if type(grad) is np.ndarray else np.array(grad)
-        if parameter.spent is None and parameter.stamp:  # it came from a backward pass
-            grad.setflags(False)  # read-only, since the next backward pass would drop any change
-        parameter.grad = parameter.spent = grad
-        parameter.stamp = now
+        # This makes a view, so an array that the user assigns a second time counts as new.
+        record = record_of(parameter)
+        parameter.grad = record.applied = read_only(np.asarray(parameter.grad))
+        record.stamp = _passes.count

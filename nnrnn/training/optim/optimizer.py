@@ -10,7 +10,7 @@ from ... import arguments, compiler
 from ...authorship import is_ours
 from ...autograd import Array, Tensor
 from ...autograd.trees import map_leaves
-from .gradients import checked_parameters, mark_applied, with_gradients
+from .gradients import checked_parameters, mark_applied, record_of, with_gradients
 
 #: Tensors, or groups of them such as `{"params": tensors, "lr": 0.1}`.
 Parameters: TypeAlias = Iterable[Tensor] | Iterable[Mapping[str, Any]]
@@ -49,6 +49,8 @@ class Optimizer:
         self.steps = [0] * len(self.parameters)
         self.state: list[dict[str, Array]] = [{} for _ in self.parameters]
         self._packs: list[_Pack] = []
+        for parameter in self.parameters:
+            record_of(parameter)
 
     def update(self, grad: Array, step: int, *slots: Array) -> Array:
         """Advance `slots` in place, and return the amount to subtract or write it into `grad`.
