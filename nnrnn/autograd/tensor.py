@@ -256,7 +256,8 @@ class Tensor(StandIn):
                 "the call above converts a tensor that needs a gradient to a plain array, which "
                 "would drop its graph. np.asarray and np.array do that, and so does most of SciPy. "
                 "Write the call with those listed in docs/tensors.md, with np.stack to join "
-                "tensors and nnrnn.scan for a recurrence, or give it a backward pass with @nnrnn.op."
+                "tensors and nnrnn.scan for a recurrence, or give it a backward pass with "
+                "@nnrnn.op."
             )
         return np.array(self.data, dtype=dtype, copy=copy)
 

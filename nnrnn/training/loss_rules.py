@@ -57,7 +57,7 @@ def _reduced(losses: Array, divisor: float | None) -> Array:
 
 def squared_error(x: Array, target: Array, divisor: float | None) -> ResultAndBackward:
     """`|x - target|^2`."""
-    error = x - _floating(target, x.dtype)
+    error = x - target
     conjugate = np.conj(error) if is_complex(error) else error
 
     def backward(dloss: Array, both: bool) -> tuple[Array, Array]:

@@ -43,15 +43,13 @@ def test_the_value_and_dtype_are_numpys(source):
 
 
 @every_call
-def test_single_precision_is_kept(source):
+def test_single_precision_is_kept_where_numpy_keeps_it(source):
     function, arrays = prepared(source)
     narrow = {"f": np.float32, "c": np.complex64}
-    leaves = tensors([array.astype(narrow.get(array.dtype.kind, array.dtype)) for array in arrays])
-    results = zip(flattened(function(*leaves)), flattened(function(*arrays)), strict=True)
+    arrays = [array.astype(narrow.get(array.dtype.kind, array.dtype)) for array in arrays]
+    results = zip(flattened(function(*tensors(arrays))), flattened(function(*arrays)), strict=True)
     for result, reference in results:
-        if getattr(result, "requires_grad", False) and "float" not in source:
-            assert result.dtype == narrow[reference.dtype.kind]
-            assert_allclose(result.data, reference, rtol=1e-3, atol=1e-4)
+        assert_allclose(data_of(result), reference, rtol=1e-3, atol=1e-4, strict=True)
 
 
 @every_call

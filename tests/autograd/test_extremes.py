@@ -234,7 +234,7 @@ layer_norm(matrix(x), eps=1)[:, 0, 0] | 0, 0, inf, nan | 0 | 0.5, -0.5, 0, 0
 layer_norm(x)[:, 0] | huge, 0, -huge | 1.5**0.5 | np.array([1, -2, 1]) / 24**0.5 / huge
 matmul(matrix(x[:, :4]), x[:, 4:, None])[:, 0, 0] | 1, 2, nan, inf, 3, 4 | 11 | 3, 4, 0, 0, 1, 2
 inv(matrix(x)) | big**0.4, | [[big**-0.4]] | -(big**-0.8),
-solve(on_diagonal(x), [1, 1]) | 2**60, 2**-60 | 2**-60, 2**60 | -2**-120, -2**120
+solve(on_diagonal(x), np.ones(2, x.dtype)) | 2**60, 2**-60 | 2**-60, 2**60 | -2**-120, -2**120
 det(matrix(x)) | 1, 2, 2, 4 | 0 | 4, -2, -2, 1
 det(on_diagonal(x)) | 1 / huge, 1 / huge | 0 | 1 / huge, 1 / huge
 det(on_diagonal(x)) | 0, 1, 2, 3, 4 | 0 | 24, 0, 0, 0, 0
@@ -253,15 +253,15 @@ diag(x[0])[None, 1] | -inf, 1 | 0, 1 | 0, 1
 one_label(matrix(x)) | big, big, -big, -big | log(4 / 3) | 1 / 6, -1 / 6, 1 / 6, -1 / 6
 one_label(matrix(x)) | 0, -inf, 0, 0 | log(2) | 0, 0, 0.5, -0.5
 one_label(matrix(x)) | 0, inf, big, -big | 0 | 0, 0, 0, 0
-mse_loss(x, np.zeros((1, 2))) | 0, big**0.49 | big**0.98 / 2 | 0, big**0.49
-mse_loss(x, np.zeros((1, 2))) | inf, tiny | inf | inf, tiny
-mse_loss(x, np.zeros((1, 2)), lengths=[1]) | 1, inf | 1 | 2, 0
+mse_loss(x, np.zeros_like(x)) | 0, big**0.49 | big**0.98 / 2 | 0, big**0.49
+mse_loss(x, np.zeros_like(x)) | inf, tiny | inf | inf, tiny
+mse_loss(x, np.zeros_like(x), lengths=[1]) | 1, inf | 1 | 2, 0
 cross_entropy(x, [0]) | big, big, -big, -inf | log(2) | -0.5, 0.5, 0, 0
 cross_entropy(x, [0]) | 0, big | big | -1, 1
 cross_entropy(x, [0]) | -inf, 0 | inf | -1, 1
 cross_entropy(x, [0]) | inf, 0 | 0 | 0, 0
-cross_entropy(x, [[0.5, 0.5, 0]]) | big, big, -inf | log(2) | 0, 0, 0
-cross_entropy(x, [[1.0, 0]]) | inf, 0 | 0 | 0, 0
+cross_entropy(x, np.float32([[0.5, 0.5, 0]])) | big, big, -inf | log(2) | 0, 0, 0
+cross_entropy(x, np.float32([[1, 0]])) | inf, 0 | 0 | 0, 0
 cross_entropy(x, [0], weight=[2, 1]) | 0, -inf | 0 | 0, 0
 binary_cross_entropy(x[0], [1, 0, 1, 0]) | big, -big, 0, 0 | log(2) / 2 | 0, 0, -1 / 8, 1 / 8
 binary_cross_entropy(x[0], [1, 0]) | inf, -inf | 0 | 0, 0

@@ -91,7 +91,9 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):
         raise ValueError("np.clip got a bound twice: pass a_min and a_max, or min and max")
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
-    return piecewise.clip(a, low, high) if low is not None or high is not None else np.copy(a)
+    return (
+        piecewise.clip(operand(a), low, high) if low is not None or high is not None else np.copy(a)
+    )
 
 
 def _where(condition: Any, *choices: Any) -> Any:

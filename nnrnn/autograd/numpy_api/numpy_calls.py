@@ -83,11 +83,10 @@ def floating(x: Any) -> Array:
 
 
 def floating_alike(*values: Any) -> list[Array]:
-    """The values in one floating dtype. Python's numbers and integer arrays do not widen it."""
+    """The values in one floating dtype, as NumPy promotes them: Python's numbers widen nothing."""
     arrays = [operand(value) for value in values]
     dtypes = [
-        value if type(value) in (float, complex) else array.dtype
+        value if type(value) in (bool, int, float, complex) else array.dtype
         for value, array in zip(values, arrays, strict=True)
-        if array.dtype.kind in "fc"
     ]
     return [converted(array, np.result_type(1.0, *dtypes)) for array in arrays]
