@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Array, Tensor
+from ..autograd.gradients import conjugated
 from ..autograd.tape import backpropagate
-from ..autograd.tensor import conjugated
 from ..training.fitting.update import tape_of
 
 MAX_TENSORS = 2000

@@ -11,10 +11,11 @@ import numpy as np
 
 from .. import hooks
 from ..gradients import read_only
+from ..ops.registry import name_of
 from ..tensor import NUMPY, Tensor, data_of, needs_grad
 from ..transforms.guard import Upstream
 from ..trees import leaves, map_leaves
-from .names import name_of, written_by
+from .names import written_by
 
 # These read only the shape of their argument, so no gradient is lost by passing them through.
 _SHAPE_ONLY = {np.zeros_like, np.ones_like, np.empty_like, np.shape, np.ndim, np.size}

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..ops import piecewise, reductions, shapes
+from ..ops.operands import converted, floating, operand
 from ..ops.reductions import Axis
+from ..ops.registry import KEYWORDS, implements
 from ..tensor import NUMPY, data_of
-from .numpy_calls import KEYWORDS, converted, floating, implements, operand
 
 _for_op = functools.partial(implements, also_in=KEYWORDS)
 

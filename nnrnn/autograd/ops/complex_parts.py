@@ -14,8 +14,8 @@ import numpy as np
 
 from ..gradients import Array, is_complex as is_complex
 from ..modes import complex_step
-from ..numpy_api.numpy_calls import implements
 from ..operation import ResultAndBackward, op
+from .registry import implements
 
 
 def is_perturbed(x: Any) -> bool:

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..gradients import Array
-from ..numpy_api.numpy_calls import floating, floating_alike
 from ..operation import ResultAndBackward, op
 from .complex_parts import is_perturbed
+from .operands import floating, floating_alike
 from .piecewise import abs
 
 

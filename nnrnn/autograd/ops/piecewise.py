@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..gradients import Array
+from ..gradients import Array, is_complex
 from ..operation import ResultAndBackward, op
 from ..tensor import NUMPY
-from .complex_parts import conj, is_complex, is_perturbed
+from .complex_parts import conj, is_perturbed
 
 
 @op(built_in=True)

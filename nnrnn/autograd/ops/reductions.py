@@ -6,9 +6,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..gradients import Array
-from ..numpy_api.numpy_calls import floating
 from ..operation import ResultAndBackward, op
 from ..tensor import OPS, data_of
+from .operands import floating
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 

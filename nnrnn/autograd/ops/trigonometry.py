@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from ..gradients import Array
+from ..gradients import Array, is_complex
 from ..numpy_api.norms import hypot
 from ..operation import ResultAndBackward, op
-from .complex_parts import is_complex
 
 
 @op(numpy=np.sin)
