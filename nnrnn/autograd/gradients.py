@@ -52,9 +52,9 @@ def unbroadcast(grad: Array, value: Array, source: str) -> Array:
 
 
 def read_only(array: Array) -> Array:
-    """A view of `array` that refuses writes."""
-    if isinstance(array, np.ndarray):
-        array = array.view()
+    """A view of `array` that refuses writes. A NumPy scalar becomes an array with no axes."""
+    if isinstance(array, (np.ndarray, np.generic)):
+        array = np.asarray(array).view()
         array.setflags(False)
     return array
 
@@ -100,7 +100,7 @@ def conjugated(grad: Array) -> Array:
     """
     if not is_complex(grad):
         return grad
-    return np.asarray(np.conj(grad)) if isinstance(grad, np.ndarray) else np.conj(grad)
+    return np.asarray(np.conj(grad)) if is_concrete(grad) else np.conj(grad)
 
 
 class Totals:  # MOVING: loop/by_row.py still subclasses this

@@ -20,6 +20,8 @@ from .trees import leaves, map_leaves
 ResultAndBackward: TypeAlias = tuple[Any, Backward]
 Rule: TypeAlias = Callable[..., ResultAndBackward]
 
+_NUMBERS = (bool, int, float, complex)
+
 
 class Op(Protocol):
     """A differentiable function. `rule` is the bare function over arrays."""
@@ -62,39 +64,36 @@ def op(rule: Rule | None = None, *, numpy: Any = None, built_in: bool = False) -
         return functools.partial(op, numpy=numpy, built_in=built_in)
     name, built_in = rule.__name__, built_in or numpy is not None
     takes_wanted = "wanted" in inspect.signature(rule).parameters
+    checked_rule = rule if built_in else functools.partial(_run_and_check, rule)
 
     @functools.wraps(rule)
     def apply(*args: Any, **kwargs: Any) -> Any:
         if kwargs and any(isinstance(value, Tensor) for value in kwargs.values()):
             args, kwargs = _by_position(rule, args, kwargs)
 
-        inputs: list[Tensor | None] = []  # the arguments that need a gradient, and None for others
-        has_tensor = is_recorded = False
         for arg in args:
             if isinstance(arg, StandIn) and arg.intercept is not None:
                 taken_over = arg.intercept(apply, args, kwargs)
                 if taken_over is not NotImplemented:
                     return taken_over
-            has_tensor = has_tensor or isinstance(arg, Tensor)
-            inputs.append(arg if needs_grad(arg) else None)
-            is_recorded = is_recorded or inputs[-1] is not None
-        if not has_tensor:
+        if not any(isinstance(arg, Tensor) for arg in args):
             return rule(*map(as_array, args), **kwargs)[0]
 
-        # Run the rule on the arrays inside the tensors. Its backward pass will read them later.
-        read = snapshot if is_recorded else data_of
-        arrays = [read(as_array(arg)) for arg in args]
-        options = {key: read(value) for key, value in kwargs.items()}
+        # Run the rule on the arrays inside the tensors. A backward pass will read them again later.
+        wanted = list(map(needs_grad, args))
+        recorded = any(wanted)
+        arrays = list(map(snapshot if recorded else data_of, map(as_array, args)))
+        options = {key: snapshot(value) for key, value in kwargs.items()} if recorded else kwargs
         if takes_wanted:
-            options["wanted"] = [tensor is not None for tensor in inputs]
-        returned = rule(*arrays, **options)
-        result, backward = returned if built_in else _checked(returned, name)
+            options["wanted"] = wanted
+        result, backward = checked_rule(*arrays, **options)
 
         # Put the call on the tape, and return tensors that point to it.
-        node = Node(name, inputs, backward, (), rule, arrays, options, apply)
-        is_several = type(result) in (tuple, list)
-        tensors = results_of(node if is_recorded else None, result if is_several else [result])
-        return tensors if is_several else tensors[0]
+        inputs = [arg if wanted[i] else None for i, arg in enumerate(args)]
+        node = Node(name, inputs, backward, (), rule, arrays, options, apply) if recorded else None
+        if type(result) in (tuple, list):
+            return results_of(node, result)
+        return results_of(node, [result])[0]
 
     function = cast(Op, apply)
     function.rule, function.built_in = rule, built_in
@@ -140,28 +139,20 @@ def attach(
 
 def results_of(node: Node | None, results: Sequence[Array]) -> tuple[Tensor, ...]:
     """A read-only tensor for each result of a node. Only floats get a gradient."""
-    arrays, tensors = [], []
-    for index, result in enumerate(results):
-        array = read_only(np.asarray(result) if isinstance(result, _SCALARS) else result)
-        has_gradient = node is not None and array.dtype.kind in "fc"
-        arrays.append(array)
-        tensors.append(wrap(array, True, node, index) if has_gradient else wrap(array))
-    if node is not None:
-        node.results = arrays
-        for hook in hooks.after_op.copy():  # another thread may change the list
-            hook(node, tensors)
+    arrays = [read_only(np.asarray(y) if type(y) in _NUMBERS else y) for y in results]
+    if node is None:
+        return tuple(map(wrap, arrays))
+    node.results = arrays
+    tensors = [wrap(y, y.dtype.kind in "fc", node, index) for index, y in enumerate(arrays)]
+    for hook in hooks.after_op.copy():  # another thread may change the list
+        hook(node, tensors)
     return tuple(tensors)
-
-
-_SCALARS = (np.generic, int, float, complex)
 
 
 def snapshot(value: Any) -> Any:
     """The arrays in `value` as they are now, so that a later write cannot change a gradient."""
     if isinstance(value, Tensor):
-        if value.immutable:
-            return value.data
-        value = value.data
+        return value.data if value.immutable else snapshot(value.data)
     if isinstance(value, np.ndarray):
         return value.copy("K")
     if type(value) in (tuple, list):
@@ -187,8 +178,9 @@ def as_array(value: Any) -> Any:
     return np.asarray(value)
 
 
-def _checked(returned: Any, name: str) -> ResultAndBackward:
-    """What a user's rule returned, if it has the right form."""
+def _run_and_check(rule: Rule, /, *arrays: Any, **options: Any) -> ResultAndBackward:
+    """Run a user's rule, and see that what it returns has the right form."""
+    returned, name = rule(*arrays, **options), rule.__name__
     if type(returned) is not tuple or len(returned) != 2 or not callable(returned[1]):
         raise TypeError(f"the op {name} must return a pair (result, backward function)")
     if any(map(needs_grad, leaves(returned[0]))):

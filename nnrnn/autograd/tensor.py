@@ -63,10 +63,10 @@ def _method(function: Any) -> Callable[..., Tensor]:
 def _reduction(function: Any) -> Callable[..., Tensor]:
     """A method such as `sum`. Its op takes an axis and `keepdims`, and `numpy_api/` the rest."""
 
-    def method(self: Tensor, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs.keys() - {"keepdims"}:
-            return function(self, axis, *args, **kwargs)
-        return OPS[function.__name__](self, axis, **kwargs)
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > 1 or kwargs.keys() - {"axis", "keepdims"}:
+            return function(self, *args, **kwargs)
+        return OPS[function.__name__](self, *args, **kwargs)
 
     return _named_after(function, method)
 
@@ -132,9 +132,8 @@ class Tensor(StandIn):
             grad: The gradient of the loss with respect to this tensor. A scalar needs none.
             retain_graph: Keep the graph, so that `backward` can go through it again.
         """
-        seed = seed_for(self, grad, "backward()")
         results, leaves = history([self])
-        grads = walk([(self, seed)], results, leaves)
+        grads = walk([(self, seed_for(self, grad, "backward()"))], results, leaves)
         # Nothing has changed so far, so an error on the way leaves every `.grad` as it was.
         for hook in hooks.before_accumulating:
             hook(grads.keys())
@@ -302,7 +301,8 @@ def wrap(
 ) -> Tensor:
     """A tensor around `data`, with no copy. If it needs a gradient, `data` must never change."""
     tensor = Tensor.__new__(Tensor)
-    tensor.data, tensor.grad, tensor.node, tensor.index = data, None, node, index
+    tensor.data, tensor.grad, tensor.index = data, None, index
+    tensor.node = node if requires_grad else None
     tensor.requires_grad = tensor.immutable = requires_grad
     return tensor
 
@@ -324,29 +324,27 @@ def needs_grad(value: Any) -> bool:
 def seed_for(output: Tensor, grad: ArrayLike | None, caller: str) -> Array:
     """The gradient with which a walk starts at `output`: `grad`, or 1 for a real scalar."""
     data = output.data
+    if grad is None and output.requires_grad and data.size == 1 and not is_complex(data):
+        return np.ones(data.shape, data.dtype)
     if not output.requires_grad:
         raise RuntimeError(
             f"{caller} was called on a tensor that needs no gradient: it was computed "
             "under no_grad(), or from no tensor with requires_grad=True"
         )
-    if grad is not None:
-        seed = np.asarray(grad)
-        if seed.shape != output.shape:
-            raise ValueError(
-                f"grad has shape {seed.shape}, but the tensor has shape {output.shape}"
-            )
-        return conjugated(seed)
-    if data.size != 1:
+    if grad is None and output.size != 1:
         raise ValueError(
             f"{caller} needs a scalar, but this tensor has shape {output.shape}. "
             "Reduce it with .sum() or .mean(), or pass its gradient as backward(grad)."
         )
-    if is_complex(data):
+    if grad is None:
         raise TypeError(
             f"{caller} needs a real loss, but this tensor is {output.dtype}. "
             "Take its .real, or its abs()."
         )
-    return np.ones(data.shape, data.dtype)
+    seed = np.asarray(grad)
+    if seed.shape != output.shape:
+        raise ValueError(f"grad has shape {seed.shape}, but the tensor has shape {output.shape}")
+    return conjugated(seed)
 
 
 def refuse_write_through(value: Any) -> None:
