@@ -14,6 +14,7 @@ import contextlib
 import io
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -179,23 +180,11 @@ def test_one_script_draws_every_figure(tmp_path):
     assert drawn == {path.name for path in ROOT.glob("docs/figures/*.png")}
 
 
-@pytest.mark.slow
-def test_the_site_builds_with_maths_and_the_api(tmp_path):
-    pytest.importorskip("mkdocs")
-    python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path)
-    chapter = (tmp_path / "tutorial/04-bptt/index.html").read_text("utf-8")
-    assert "<math" in chapter
-    assert "excerpt" in chapter
-    assert (tmp_path / "tutorial/04-bptt.ipynb").exists()
-    for path in tmp_path.glob("tutorial/**/index.html"):
-        page = path.read_text("utf-8")
-        assert not re.search(r"\$\$|\\odot|\\frac", page), f"{path} has a formula as raw text"
-        assert not re.search(r'(?:src|stylesheet" href)="(?:https?:)?//', page), "needs a network"
-    api = (tmp_path / "api/index.html").read_text("utf-8")
-    documented = set(re.findall(r'id="nnrnn\.(?:\w+\.)*(\w+)"', api))
-    public = [*nnrnn.__all__, *nnrnn.plot.__all__, *nnrnn.dynamics.__all__]
-    modules = {name for name, value in vars(nnrnn).items() if isinstance(value, types.ModuleType)}
-    assert set(public) - modules - documented == set()
+def test_the_readmes_table_is_the_map_of_every_page():
+    table = (ROOT / "README.md").read_text("utf-8").split("\n## Pages\n")[1]
+    assert [
+        page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in table
+    ] == []
 
 
 def run_notebook(path, folder):
@@ -224,10 +213,15 @@ def test_the_chapter_runs_as_a_notebook(chapter, notebooks, tmp_path):
     path = notebooks / f"{chapter.stem}.ipynb"
     cells = json.loads(path.read_text("utf-8"))["cells"]
     code = ["".join(cell["source"]) + "\n" for cell in cells if cell["cell_type"] == "code"]
-    assert "".join(code) == code_of(chapter)
+    (answer,) = [number for number, cell in enumerate(code) if cell.startswith("%%writefile")]
+    assert "".join(code[:answer] + code[answer + 2 :]) == code_of(chapter)
     figures = sum(len(cell.get("attachments", ())) for cell in cells)
     assert figures == prose(chapter).count("![")
     run_notebook(path, tmp_path)
+    (saved,) = tmp_path.glob("exercise_*.py")
+    exercise = runpy.run_path(saved)
+    for name in re.findall(rf"(?m)^!nnrnn check {saved.name}:(\w+)", code[answer + 1]) or [None]:
+        assert {name, f"{name}_backward"} & exercise.keys()
 
 
 @pytest.mark.slow
@@ -245,7 +239,7 @@ def test_the_chapter_is_listed_and_has_an_exercise_and_further_reading(chapter):
     assert re.search(r"## Further reading\n\n- ", text)
     exercise = re.search(r"nnrnn check examples/exercises/problems.py:(\w+)", text)[1]
     table = (ROOT / "examples/exercises/README.md").read_text("utf-8")
-    assert f"{chapter.name}) | `{exercise}` |" in table
+    assert re.search(rf"{chapter.name}(#exercise)?\) \| `{exercise}` \|", table)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ CHAPTERS = sorted(HERE.glob("[0-9]*.md"))
 OUTPUT = re.compile(r"(?ms)^<!-- output -->\n```text\n.*?^```\n\n?")
 EXCERPT = re.compile(r"(?ms)^<!-- source: \S+ -->\n```(python\n.*?)^```$")
 LINK = re.compile(r"\]\(([\w./-]+\.(?:md|py|png))(#[\w-]+)?\)")
+PROBLEMS = HERE.parents[1] / "examples" / "exercises" / "problems.py"
+GRADING = re.compile(r"(?ms)^```console\n(nnrnn check examples/exercises/problems.py:.*?)^```$")
 KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 
 
@@ -19,12 +21,27 @@ def notebook_of(chapter):
     """The notebook's text. Its links to other files work from a folder at the top of the clone."""
     text = OUTPUT.sub("", chapter.read_text("utf-8"))
     text = EXCERPT.sub(r"~~~\1~~~", text)  # Jupytext makes code cells only from backtick fences
+    text = GRADING.sub(lambda commands: exercise_cells(chapter, commands[1]), text)
     notebook = jupytext.reads(text, "md")
     notebook.metadata = {"kernelspec": KERNEL}
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
             relink(cell)
     return jupytext.writes(notebook, "ipynb")
+
+
+def exercise_cells(chapter, commands):
+    """A cell that holds the chapter's part of problems.py and saves it, and one that grades it."""
+    number, file = int(chapter.stem[:2]), f"exercise_{chapter.stem[:2]}.py"
+    preamble, *sections = re.split(r"(?m)^(?=# Chapter \d)", PROBLEMS.read_text("utf-8"))
+    own = [section for section in sections if section.startswith(f"# Chapter {number}.")]
+    code = preamble.split('"""', 2)[2] + "".join(own)  # without the file's docstring
+    grading = "".join(f"!{line}\n" for line in commands.splitlines())
+    cells = f"```python\n%%writefile {file}\n{code.strip()}\n```\n\n```python\n{grading}```"
+    return (
+        "In this notebook, write your answer in the next cell. Run it to save it, and run the cell "
+        "after it for the grade.\n\n" + cells.replace("examples/exercises/problems.py", file)
+    )
 
 
 def relink(cell):
