@@ -26,9 +26,11 @@ SECTIONS = 6
 # A program is a table of 64-bit words: where each section starts and where the last one ends, a
 # header, and the instructions. The header holds the record size of each space, and then these:
 IS_BACKWARD, CHUNK_RECORDS, SUMS_SIZE = range(SPACES, SPACES + 3)
+RUNNING = SPACES + 3  # if the sweep stops itself, the offset of its first carried value, or else -1
 
 # A call: the table of 64-bit words that all parts of the batch share. Both layouts begin with:
 CANCELLED = 0  # set to 1 to make the kernel return early
+OUT_OF_MEMORY = 2  # what a kernel sets it to, if an inner loop gets no memory
 FOUND_NAN = 1  # a backward sweep sets this to 1 if it writes a NaN into one of its results
 TURN = 2  # 0 and 1 in alternate calls, so that `BACKWARDS` alternates between them too
 WORK, KEPT = 3, 4  # the addresses of the parts' working memory and of the saved values
@@ -36,17 +38,25 @@ MASK = 5  # the address of a NumPy array, or 0
 # The address of a table of the caller's NumPy arrays. It lists the streams, first carried values,
 # context and weights, then the results, and then the constants computed from the weights.
 ARRAYS = 6
-BATCH, LENGTH, PARTS = 7, 8, 9
-WORK_SIZE = 10  # the bytes of working memory for each part
+OUTERMOST = 7  # the address of the call itself or, for an inner loop, of the one that Python made
+HEAP = 8  # the address of the word at which the list of what inner loops have saved begins
+BATCH, LENGTH, PARTS = 9, 10, 11  # a sweep that stops itself sets LENGTH to the steps that it took
+WORK_SIZE = 12  # the bytes of working memory for each part
 # The narrow layout goes on:
-LITERALS = 11  # the address of the step's numbers
+LITERALS = 13  # the address of the step's numbers
 # The wide layout goes on:
-PROGRAM = 11
-FINISHED = 12  # how many parts have finished
-SHARD_ROWS = 13  # with a mask, the address of `sweep.shard_rows`
-PARTNER = 14  # the mailbox of a thread that takes half of each large product, or 0
-GIVE_WAY = 15  # the function to call while waiting for it
-CALL_BYTES = 128
+PROGRAM = 13
+FINISHED = 14  # how many parts have finished
+SHARD_ROWS = 15  # with a mask, the address of `sweep.shard_rows`
+PARTNER = 16  # the mailbox of a thread that takes half of each large product, or 0
+GIVE_WAY = 17  # the function to call while waiting for it
+CALL_BYTES = 192
+
+# The setup of an inner loop's sweep is a call for a whole block of rows, and then these words:
+KERNEL, REALLOCATE, FREE = range(24, 27)  # the addresses of functions
+STOPS, SAVES = 27, 28  # whether it stops itself, and whether a backward sweep may follow
+SAVED_FOR_A_BLOCK, SAVED_FOR_A_ROW = 29, 30  # bytes at each step
+TABLE_SIZE, TABLE = 31, 32  # its table of arrays, with 0 for those that lie in the outer records
 
 # A NumPy array is an object header and then its data pointer, number of axes, shape and strides.
 # That order is part of NumPy's binary interface. Reading it natively saves a microsecond an array.

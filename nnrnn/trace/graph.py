@@ -15,15 +15,17 @@ a reshape is no node at all, and every slice, transpose and broadcast is a `take
 | `product`     | belongs to `argument.reshape(-1, len(value)) @ value`, for a shared matrix   |
 | `lookup`      | is element `index[0][i] + offset[i]` of a table                              |
 | `scatter`     | sums the `values[j]` that have `index[0][j] + offset[j] == i`                |
+| `result`      | belongs to array number `value` of those that its argument, a loop, gives    |
 
 The second argument of `lookup` and `scatter` is the offset, and `index[1]` lists what it can be.
+A `forward_loop` or a `backward_loop` runs a loop inside the step: see loops.py.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -33,10 +35,11 @@ T = TypeVar("T")
 
 #: The largest steps that are traced: this many operations, and this many elements in each row.
 MOST_NODES, MOST_ELEMENTS = 20_000, 1 << 22
+LOOPS = "forward_loop", "backward_loop"
 #: The ops that do not work element by element.
 STRUCTURAL = frozenset(
     {"input", "literal", "constant", "take", "place", "sum", "max", "product", "lookup", "scatter"}
-)
+) | {"result", *LOOPS}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,6 +55,11 @@ class Node:
 
     def is_number(self, number: float) -> bool:
         return self.op == "literal" and bool(self.value == number)
+
+
+#: A boolean node that must be false, and the message of the `IndexError` to raise if it is not. In
+#: place of the message, a function may make another error from the number of the row.
+Check: TypeAlias = tuple[Node, str | Callable[[int], Exception]]
 
 
 def in_order(roots: Iterable[T], sources: Callable[[T], Iterable[T]]) -> list[T]:
@@ -90,12 +98,15 @@ class Graph:
     Attributes:
         dtype: The step's precision: float32 or float64.
         batch: The batch size that the step is traced with, which is not that of the data.
-        range_checks: Boolean nodes that are true where an index is out of range, with a message.
+        range_checks: What must not happen in any row, such as an index that is out of range.
+        running: In the graph of an inner loop whose rows may sit steps out, the input that says
+            whether a row takes this one.
     """
 
     def __init__(self, dtype: np.dtype, batch: int) -> None:
         self.dtype, self.batch = dtype, batch
-        self.range_checks: list[tuple[Node, str]] = []
+        self.range_checks: list[Check] = []
+        self.running: Node | None = None
         self._nodes: dict[Hashable, Node] = {}
 
     def _node(
@@ -188,6 +199,9 @@ class Graph:
         if np.bincount(targets).max(initial=1) == 1 or node.is_number(0):
             return self.place([node], [targets], size)
         return self._node(op, [node], size, node.dtype, [targets])
+
+    def any(self, flags: Node) -> Node:
+        return self.reduce("max", flags, np.zeros(flags.size, int), 1)
 
     def product(self, node: Node, matrix: Any) -> Node:
         depth, width = matrix.shape

@@ -8,7 +8,7 @@ import numpy as np
 from .batched import Batched, Order, as_unbatched
 from .complex_pairs import ComplexPair
 from .errors import RowsMixed, broken
-from .graph import Graph, Node
+from .graph import Check, Graph, Node
 from .unbatched import Unbatched, check_linear
 
 
@@ -22,6 +22,7 @@ class Sweep(NamedTuple):
     emitted: Sequence[Node]  # written to `(batch, time, size)` arrays
     row_sums: Sequence[Node] = ()  # summed over the steps of each row
     totals: Sequence[Unbatched] = ()  # computed from sums over all rows and steps
+    stops_itself: bool = False  # whether it ends once the first carried value is false in all rows
 
 
 class TracedStep(NamedTuple):
@@ -31,7 +32,7 @@ class TracedStep(NamedTuple):
     weights: Sequence[Unbatched]
     forward: Sweep
     backward: Sweep | None
-    range_checks: Sequence[tuple[Node, str]] = ()
+    range_checks: Sequence[Check] = ()
 
 
 class Tracing:

@@ -41,8 +41,9 @@ class NarrowKernel:
             self._word, words
         )
         last = range(code.totals_position, code.totals_position + 1 + code.constants)
-        self.data = [self._data(array.position) for array in code.arrays]
-        self.totals, *self.constants = map(self._data, last)
+        self.data = [self._field(array.position, 0) for array in code.arrays]
+        self.strides = [read_at(builder, I64, self._field(a.position, 3)) for a in code.arrays]
+        self.totals, *self.constants = (self._field(position, 0) for position in last)
         work = offset(builder, work, part, work_size)
         self.tiles = [builder.add(work, I64(start)) for start in code.tile_offsets()]
         self.inputs = {array[:2]: n for n, array in enumerate(code.arrays)}
@@ -74,14 +75,14 @@ class NarrowKernel:
     def _word(self, index: int) -> Any:
         return read_at(self.builder, I64, self.builder.add(self.call, I64(8 * index)))
 
-    def _data(self, position: int | None) -> Any:
-        """The address of the first element of one of the call's arrays, or of its mask."""
+    def _field(self, position: int | None, number: int) -> Any:
+        """A word of one of the call's arrays, or of its mask: 0 is its data, and 3 its strides."""
         builder = self.builder
         if position is None:
             array = self._word(at.MASK)
         else:
             array = read_at(builder, I64, offset(builder, self._word(at.ARRAYS), I64(position), 8))
-        return read_at(builder, I64, builder.add(array, I64(at.HEADER)))
+        return read_at(builder, I64, builder.add(array, I64(at.HEADER + 8 * number)))
 
     def _having(self, *roles: str) -> list[tuple[int, Tiled]]:
         return [(n, array) for n, array in enumerate(self.code.arrays) if array.role in roles]
@@ -104,10 +105,10 @@ class NarrowKernel:
         """Copy this block's part of an array into its tile, or out of it."""
         builder, array = self.builder, self.code.arrays[number]
         itemsize = self.code.itemsize(array.dtype)
-        stride, columns, start = I64(array.size * itemsize), I64(array.size), self.data[number]
+        stride, columns, start = self.strides[number], I64(array.size), self.data[number]
         if array.is_stepwise:
-            start, columns = offset(builder, start, first_step, stride), builder.mul(columns, steps)
-            stride = builder.mul(stride, self.length)
+            start = offset(builder, start, first_step, array.size * itemsize)
+            columns = builder.mul(columns, steps)
         start = offset(builder, start, self.first_row, stride)
         if self.code.lanes == 1 and array.is_stepwise:  # a single row is its own tile
             self.tiles[number] = start
@@ -146,7 +147,7 @@ class NarrowKernel:
         chunks = builder.udiv(builder.add(self.length, I64(code.span - 1)), span)
         with cgutils.for_range(builder, chunks) as loop:
             cancelled = builder.inttoptr(
-                builder.add(self.call, I64(8 * at.CANCELLED)), I64.as_pointer()
+                builder.add(self._word(at.OUTERMOST), I64(8 * at.CANCELLED)), I64.as_pointer()
             )
             with builder.if_then(
                 builder.icmp_signed("!=", builder.load_atomic(cancelled, "monotonic", 8), I64(0)),
@@ -163,6 +164,9 @@ class NarrowKernel:
                     code.real,
                     builder.fadd(self._read(*place, code.real), builder.load(total)),
                 )
+            if code.stops_itself:
+                with builder.if_then(builder.icmp_signed("<", self._word(at.LENGTH), self.length)):
+                    loop.do_break()
 
         for number, array in self._having("final"):
             for k in range(array.size):
@@ -192,6 +196,12 @@ class NarrowKernel:
         saved_offsets = code.saved_offsets()
         with cgutils.for_range(builder, steps) as loop:
             self.step = self._in_order(loop.index, steps)
+            if code.stops_itself:  # such a sweep is given a single block
+                running = builder.bitcast(builder.load(self.state[0, 0]), ir.IntType(code.lanes))
+                with builder.if_then(builder.icmp_unsigned("==", running, running.type(0))):
+                    taken = builder.add(first, self.step)
+                    write_at(builder, builder.add(self.call, I64(8 * at.LENGTH)), taken)
+                    loop.do_break()
             record = offset(builder, builder.add(first, self.step), self.block, self.length)
             record = offset(builder, self.saved, record, saved_offsets[-1])
             self.saved_at = [builder.add(record, I64(start)) for start in saved_offsets]

@@ -78,6 +78,15 @@ def _seek(frame: int, starts: tuple[int, int, int, int], record: int) -> None:
     poke(frame, at.TIME_OF, starts[3] + 8 * record)
 
 
+@helper
+def _has_stopped(frame: int, running: int, rows: int) -> bool:
+    """Whether the carried flag at the offset `running`, if there is one, is false in all rows."""
+    start, stride, row = peek(frame, 2 * at.CARRY) + running, peek(frame, 2 * at.CARRY + 1), 0
+    while running >= 0 and row < rows and not peek_byte(start + row * stride):
+        row += 1
+    return running >= 0 and row == rows
+
+
 def sweep(call: int, part: int, _: int, real: float) -> None:
     """Run one part of the batch over time, forward or backward.
 
@@ -129,8 +138,11 @@ def sweep(call: int, part: int, _: int, real: float) -> None:
     steps = peek(counts, 0) if batch else 0
     chunks = (steps + span - 1) // span
     for turn in range(chunks):
-        if peek(call, at.CANCELLED):
+        if peek(peek(call, at.OUTERMOST), at.CANCELLED):
             return
+        if _has_stopped(frame, peek(header, at.RUNNING), batch):
+            poke(call, at.LENGTH, turn)  # its chunks are single steps
+            break
         first = (chunks - 1 - turn if backward else turn) * span
         rounds, records = min(span, steps - first), 0
         for k in range(first, first + rounds):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ...trace.graph import Node, in_order
+from ...trace.graph import LOOPS, Node, in_order
 from ...trace.unbatched import Unbatched
 from ..layout import LINE, round_up
 from .access import Access, nest
@@ -24,7 +24,7 @@ INPUTS = frozenset({"stream", "carried", "context", "constant"})
 #: These combine elements into memory, so only a later loop can read them.
 REDUCTIONS = frozenset({"sum", "max", "scatter"})
 #: Values that lie in memory. Every other value is computed a vector at a time.
-IN_MEMORY = INPUTS | REDUCTIONS | {"product", "join", "view"}
+IN_MEMORY = INPUTS | REDUCTIONS | {"product", "join", "view", "result", *LOOPS}
 _MOST_PIECES = 8  # each piece needs loops of its own
 _DEEPEST_SLICE = 40  # operations that a slice is pushed through; each slice repeats them
 
@@ -37,7 +37,7 @@ class Value:
         op: A name in `IN_MEMORY`, `"literal"`, `"lookup"`, or that of an element-wise function.
         accesses: Where a view reads its argument, or where a join or a reduction writes each one.
         payload: A literal's number, an input's number, the array of a constant or of a product,
-            or how a scatter combines.
+            how a scatter combines, or the `value` of a loop or of its result.
         cuts: After how many elements its strided views jump, so that a loop needs an outer axis.
         depth: The longest chain of element-wise operations from memory to it.
     """
@@ -120,6 +120,10 @@ class Vectors:
                 return (Piece(self.literal(node.value, node.dtype), node.size),)
             case "constant":
                 return _whole(self._value("constant", (), node.size, node.dtype, (), node.value))
+            case "forward_loop" | "backward_loop" | "result":
+                empty = _whole(self.literal(0, node.dtype))  # even that needs an address
+                inputs = [self.in_memory(arg or empty) for arg in args]
+                return _whole(self._value(node.op, inputs, node.size, node.dtype, (), node.value))
             case "take":
                 return self._take(args[0], node.index[0])
             case "place":

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...trace import Sweep, TracedStep
+from ...trace.loops import InnerLoop
 from ...trace.unbatched import Unbatched, totals_in
 from ..layout import (
     CARRY,
@@ -44,6 +45,8 @@ class Plan:
         self.sections: list[list[Call | LoopBuilder]] = [[] for _ in range(SECTIONS)]
         self.sums = totals_in(sweep.totals)
         self.constants: list[Unbatched] = []
+        # Each sweep of an inner loop, whether it is backward, and its setup among the constants:
+        self.loops: list[tuple[InnerLoop, bool, int]] = []
         self.buffers: list[Buffer] = []
         self.summing: list[Buffer] = []  # those that start at zero
         self.loaded: dict[Any, Place] = {}  # what is read once, before the first step

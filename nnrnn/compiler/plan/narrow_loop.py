@@ -52,6 +52,7 @@ class NarrowLoop(NamedTuple):
     real: str
     lanes: int
     is_backward: bool
+    stops_itself: bool
     lines: tuple[Scalar, ...]
     arrays: tuple[Tiled, ...]
     totals_position: int  # of the array for each part's totals. The constants follow it
@@ -187,6 +188,7 @@ class NarrowPlan:
             self._real.name,
             self._lanes,
             is_backward,
+            sweep.stops_itself,
             tuple(lines),
             arrays,
             next(table),

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...trace import TracedStep
-from ...trace.graph import Node, in_order
+from ...trace.graph import LOOPS, Node, in_order
 from ...trace.unbatched import Unbatched
 from ..layout import (
     AHEAD,
@@ -34,6 +34,7 @@ from ..layout import (
 from ..lower.access import Access, nest
 from ..lower.vectors import IN_MEMORY, INPUTS, REDUCTIONS, Pieces, Value, Vectors, starts_of
 from .instructions import Call, Plan, copying
+from .nested import call_loop
 from .wide_loop import LoopBuilder
 
 _MOST_LINES = 250  # in one loop, since LLVM's time grows faster than the length of a block
@@ -62,6 +63,8 @@ class Planner:
         self.plans = [Plan(sweep, trace) for sweep in (trace.forward, trace.backward) if sweep]
         self.places: dict[Value, Place] = {}
         self.computed_in: dict[Value, tuple[LoopBuilder, tuple[int, int]]] = {}
+        self.results: dict[Value, list[Place]] = {}  # of each inner loop
+        self.totals: dict[Value, Unbatched] = {}  # what the sums of an inner loop go into
         # The sweep and the section that are being planned, and the work of that section:
         self.here = (0, AHEAD)
         self.ready: dict[Value, int] = {}  # the first phase that can read each value
@@ -109,7 +112,11 @@ class Planner:
                 extras.append(([value], partial(self._emit, value, plan.first_emitted + position)))
         outers = []
         for leaf in plan.sums:
-            if leaf.total.right is None:
+            if leaf.total.left.op in LOOPS:
+                self.totals[loop := lower(leaf.total.left)[0].value] = leaf
+                assert loop not in self.places
+                extras.append(([loop], partial(self._wait_for, loop)))  # type: ignore[arg-type]
+            elif leaf.total.right is None:
                 pieces = lower(leaf.total.left)
                 extras.append(([piece.value for piece in pieces], partial(self._sum, leaf, pieces)))
             else:
@@ -125,14 +132,16 @@ class Planner:
         self.here = (number, AHEAD)  # products that need no state take many steps at once
         roots = [piece.value for pieces in per_row for piece in pieces]
         stepwise: set[Value] = set()
-        for value in self._missing(roots + [value for values, _ in extras for value in values]):
-            if value.op in ("carried", "context") or not stepwise.isdisjoint(value.args):
+        needed = self._missing(roots + [value for values, _ in extras for value in values])
+        for value in needed:
+            if value.op in ("carried", "context", *LOOPS) or not stepwise.isdisjoint(value.args):
                 stepwise.add(value)
             elif value.op == "product":
                 self._wait_for(value)
         self._close()
 
-        self.here = (number, EACH_STEP)
+        self.here = (number, EACH_STEP)  # both sweeps of an inner loop must get the same rows
+        self._wait_for(*(value for value in needed if value.op in LOOPS))
         for position, (pieces, place) in enumerate(zip(per_row, plan.carries, strict=True)):
             self._store_pieces(pieces, place, None if position < len(sweep.updated) else "sum")
         later = []
@@ -184,9 +193,11 @@ class Planner:
         phase = max((self.ready.get(arg, 0) for arg in value.args), default=0)
         if value.op in ("stream", "carried"):
             self._read_input(value)
-        elif value.op == "product":
-            self._product(value, phase | 1)
+        elif value.op in ("product", *LOOPS):
+            (self._product if value.op == "product" else self._loop)(value, phase | 1)
             return (phase | 1) + 1
+        elif value.op == "result":
+            self.places[value] = self.results[value.args[0]][value.payload]
         elif value.op == "join" or value.op in REDUCTIONS:
             place = self.places[value] = self.plan.allocate(value.width, value.dtype)
             if value.op == "scatter":
@@ -247,6 +258,17 @@ class Planner:
         count = value.args[0].width // depth
         arguments = [*operands, depth, width, 0, array, "tile", count]
         self.calls[phase].append(Call("product", size, arguments, count * depth * width))
+
+    def _loop(self, value: Value, phase: int) -> None:
+        inputs, is_backward = list(map(self._place, value.args)), value.op == "backward_loop"
+        kept = inputs.pop(0) if is_backward else self.plan.allocate(value.width, value.dtype)
+        calls, self.results[value] = call_loop(
+            self.plan, value.payload, is_backward, kept, inputs, self.totals.get(value)
+        )
+        self.calls[phase] += calls
+        self.places[value] = kept
+        for place in (kept, *self.results[value]):
+            place.buffer.users.add(self.here)
 
     def _outer(self, leaf: Unbatched, left: Value, right: Value) -> None:
         count, size = leaf.total.count, self.real.itemsize

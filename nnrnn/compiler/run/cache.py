@@ -27,7 +27,7 @@ from ..emit import target
 _GENERATOR = (
     *("layout", "plan.narrow_loop", "plan.wide_loop", "emit.build", "emit.gemm", "emit.kernels"),
     *("emit.mailbox", "emit.narrow_kernel", "emit.operations", "emit.sweep", "emit.target"),
-    *("emit.vector", "emit.vector_math", "emit.wide_kernel"),
+    *("emit.nested", "emit.vector", "emit.vector_math", "emit.wide_kernel"),
 )
 # The functions that LLVM may call in the C library, if the processor has no instruction.
 _FROM_C = re.compile(

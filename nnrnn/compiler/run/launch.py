@@ -10,8 +10,18 @@ import numpy as np
 
 from ...trace import Sweep
 from ...trace.unbatched import Unbatched, replay
-from ..layout import BATCH, CALL_BYTES, FOUND_NAN, GIVE_WAY, PARTNER, TUPLE_HEADER, stored_as
-from .memory import Pool
+from ..layout import (
+    BATCH,
+    CALL_BYTES,
+    CANCELLED,
+    FOUND_NAN,
+    GIVE_WAY,
+    OUT_OF_MEMORY,
+    PARTNER,
+    TUPLE_HEADER,
+    stored_as,
+)
+from .memory import Heap, Lease, Pool
 from .threads import partner, run_interruptibly, run_parts
 
 Arrays: TypeAlias = Sequence[np.ndarray]
@@ -56,13 +66,16 @@ class Launch:
         self._packed_words = struct.pack(f"{len(self.words)}q", *self.words)
         self._write_call = struct.Struct(f"{BATCH}q{len(self._packed_words)}s").pack_into
 
-    def run(self, inputs: Arrays, mask: Any, saved: int) -> tuple[list[np.ndarray], int]:
+    def run(
+        self, inputs: Arrays, mask: Any, saved: Lease | None, heap: Heap | None
+    ) -> tuple[list[np.ndarray], int]:
         """Run the kernel.
 
         Args:
             inputs: The streams, first carried values, context and weights.
             mask: A contiguous `(batch, time)` array, or None.
-            saved: The address of the saved values.
+            saved: The memory for the saved values, if there are any.
+            heap: The owner of what inner loops save, if there are any.
 
         Returns:
             The emitted streams, last carried values, row sums and sums over the batch, and for a
@@ -78,13 +91,18 @@ class Launch:
         self._turn = turn = 1 - self._turn
         work, table = address + CALL_BYTES, id(arrays) + TUPLE_HEADER
         flags = 0 if mask is None else id(mask)
-        self._write_call(call, 0, 0, 0, turn, work, saved, flags, table, self._packed_words)
+        kept, owner = saved.block.address if saved else 0, heap.address if heap else 0
+        self._write_call(
+            call, 0, 0, 0, turn, work, kept, flags, table, address, owner, self._packed_words
+        )
         if self.has_partner:
             call[PARTNER], call[GIVE_WAY] = partner()
         if self.is_long:
             run_interruptibly(self.kernel, block, self.parts)
         else:
             run_parts(self.kernel, address, self.parts)
+        if call[CANCELLED] == OUT_OF_MEMORY:
+            raise MemoryError("a loop inside a step has no memory left to save its steps in")
         found_nan = call[FOUND_NAN]
         self._pool.give_back(block)
         return self.finish(results) if self.finish else results, found_nan

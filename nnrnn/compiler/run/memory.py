@@ -1,6 +1,8 @@
 """Working memory that is used again from call to call, since fresh pages cost a fault each."""
 
+import ctypes
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -47,3 +49,20 @@ class Lease:
 
     def __del__(self) -> None:
         self.pool.give_back(self.block)
+
+
+def allocator() -> list[int]:
+    """The addresses of Python's own `realloc` and `free`, which any thread may call."""
+    functions = ctypes.pythonapi.PyMem_RawRealloc, ctypes.pythonapi.PyMem_RawFree
+    return [ctypes.c_void_p.from_buffer(function).value or 0 for function in functions]
+
+
+class Heap:
+    """Owns what the inner loops of one call have saved, and frees it with the kernel `release`."""
+
+    def __init__(self, release: Callable[[int, int, int], None]) -> None:
+        self._release, self._free, self._first = release, allocator()[1], ctypes.c_int64()
+        self.address = ctypes.addressof(self._first)
+
+    def __del__(self) -> None:
+        self._release(self._first.value, self._free, 0)

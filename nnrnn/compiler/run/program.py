@@ -13,20 +13,22 @@ import numpy as np
 
 from ...autograd.gradients import Vetted, has_nan
 from ...trace import Sweep, TracedStep
-from ...trace.unbatched import Total, Unbatched, forget_examples, replay, totals_in
+from ...trace.unbatched import Unbatched, forget_examples, replay, totals_in
 from ..emit import target
-from ..layout import round_up, stored_as
+from ..layout import BATCH, KERNEL, round_up, stored_as
 from ..lower import costs
 from ..lower.scalars import size_unrolled
 from .launch import Arrays, Launch
-from .memory import Lease, Pool
+from .memory import Heap, Lease, Pool, allocator
 from .narrow import NarrowProgram
-from .threads import get_threads
+from .threads import function_at, get_threads, shared_kernel
 from .wide import WideProgram
 
 _MOST_SIZES = 1024  # of batches, whose launches are kept
 _MOST_UNROLLED = 20_000  # instructions in all sweeps; more take LLVM several seconds
 _WORTH_A_KERNEL = 30_000  # cycles that a call must gain, for the step to get code of its own
+_USUAL_LENGTH = 10_000  # an inner loop's layout suits this many steps in all, whatever its length
+_WAITING_ROWS = 16  # in the wide layout, so many rows of a while loop wait for the slowest one
 
 
 class Narrow(NamedTuple):
@@ -54,7 +56,7 @@ class _Batches:
 
 
 #: What the backward sweep needs of the forward one: its `_Batches`, mask and saved values.
-Call: TypeAlias = tuple[_Batches, Any, Lease | None]
+Call: TypeAlias = tuple[_Batches, Any, Lease | None, Heap | None]
 
 
 class Program:
@@ -66,15 +68,10 @@ class Program:
     """
 
     def __init__(self, trace: TracedStep, may_unroll: bool = True) -> None:
-        # Each range check becomes a sum that counts the indices out of range. `forward` pops those
-        # sums off the end of its results, so the messages are kept in reverse.
-        graph, self._messages = trace.graph, [message for _, message in trace.range_checks[::-1]]
-        wrong = [graph.cast(node, graph.dtype) for node, _ in trace.range_checks]
-        counts = [graph.reduce("sum", node, np.zeros(node.size, int), 1) for node in wrong]
-        checks = [
-            Unbatched(np.zeros(1, graph.dtype), total=Total(graph, count)) for count in counts
-        ]
-        self._trace = trace = trace._replace(forward=trace.forward._replace(totals=checks))
+        # Each check becomes a row sum that counts its failures, at the end of the forward results.
+        graph, self._errors = trace.graph, [error for _, error in trace.range_checks]
+        counts = [graph.cast(graph.any(node), graph.dtype) for node, _ in trace.range_checks]
+        self._trace = trace = trace._replace(forward=trace.forward._replace(row_sums=counts))
         self._sweeps = [sweep for sweep in (trace.forward, trace.backward) if sweep]
         self.weight_shapes = [weight.shape for weight in trace.weights]
         totals = trace.backward.totals if trace.backward else []
@@ -84,9 +81,14 @@ class Program:
         self._first_sum = len(last.emitted) + len(last.carried) + len(last.row_sums)
         self._may_unroll = may_unroll
         self._batches: dict[tuple[int, int, int, bool], _Batches] = {}
-        self._wide = WideProgram(trace)
-        self._narrow: dict[tuple[int, bool], NarrowProgram] = {}
+        self._wide = WideProgram(trace, _InnerProgram)
+        self._narrow = functools.cache(partial(NarrowProgram, trace))
         forget_examples([*trace.weights, *totals, *graph.shared_values()])
+
+    @property
+    def has_loops(self) -> bool:
+        """Whether there is a loop inside the step. Such a step takes the wide layout."""
+        return bool(self._wide.inner)
 
     @cached_property
     def _unrolled(self) -> int:
@@ -111,7 +113,8 @@ class Program:
     def _plan(self, batch: int, length: int, records: int, masked: bool) -> _Batches:
         is_small = self._wide.cycles(batch, length, records, 1) < 2 * costs.CYCLES_FOR_A_THREAD
         threads = 1 if is_small else get_threads()
-        if (narrow := self.choose(batch, length, records, threads)) is None:
+        narrow = None if self.has_loops else self.choose(batch, length, records, threads)
+        if narrow is None:
             launch = partial(
                 self._wide.launch,
                 batch=batch,
@@ -122,12 +125,9 @@ class Program:
             )
             saved_size, mask_dtype = records * self._wide.saved_size, np.dtype(bool)
         else:
-            if (key := (narrow.lanes, masked)) not in self._narrow:
-                self._narrow[key] = NarrowProgram(self._trace, *key)
-            launch = partial(
-                self._narrow[key].launch, batch=batch, length=length, parts=narrow.parts
-            )
-            saved_size = math.ceil(batch / narrow.lanes) * length * self._narrow[key].saved_size
+            program = self._narrow(narrow.lanes, masked)
+            launch = partial(program.launch, batch=batch, length=length, parts=narrow.parts)
+            saved_size = math.ceil(batch / narrow.lanes) * length * program.saved_size
             mask_dtype = stored_as(np.dtype(bool), self._trace.graph.dtype)
         return _Batches(launch, saved_size, None if is_small else threads, mask_dtype)
 
@@ -159,11 +159,21 @@ class Program:
         if mask is not None:
             mask = np.ascontiguousarray(mask, batches.mask_dtype)
         saved = Lease(batches.saved, batches.saved.take()) if batches.saved else None
-        results, _ = batches.launch(0).run(inputs, mask, saved.block.address if saved else 0)
-        for message in self._messages:
-            if results.pop().any():
-                raise IndexError(message)
-        return results, (batches, mask, saved)
+        heap = self._heap()
+        results, _ = batches.launch(0).run(inputs, mask, saved, heap)
+        if self._errors:
+            self._check([results.pop() for _ in self._errors])
+        return results, (batches, mask, saved, heap)
+
+    def _heap(self) -> Heap | None:
+        return Heap(function_at(shared_kernel("release"))) if self.has_loops else None
+
+    def _check(self, failures: list[np.ndarray]) -> None:
+        """Raise the error of the first check that failed, since it may have caused the others."""
+        for counts, error in zip(reversed(failures), self._errors, strict=True):
+            if counts.any():
+                row = int(np.flatnonzero(counts)[0])
+                raise IndexError(error) if isinstance(error, str) else error(row)
 
     def backward(self, call: Call, inputs: Arrays) -> list[Any]:
         """Run the backward sweep, on inputs in the same order as those of `forward`.
@@ -171,16 +181,49 @@ class Program:
         It returns the gradients of the streams, the first carried values, the context and the
         weights. The list is `Vetted` unless one of them holds NaN.
         """
-        batches, mask, saved = call
-        results, found_nan = batches.launch(1).run(
-            inputs, mask, saved.block.address if saved else 0
-        )
+        batches, mask, saved, _ = call
+        results, found_nan = batches.launch(1).run(inputs, mask, saved, self._heap())
         if self._finish_totals:
             weights = inputs[len(inputs) - len(self.weight_shapes) :]
             sums = results[self._first_sum :]
             results[self._first_sum :] = totals = self._finish_totals(*weights, *sums)
             found_nan = found_nan or any(map(has_nan, compress(totals, self._is_computed)))
         return results if found_nan else Vetted(results)
+
+
+class _InnerProgram(Program):
+    """The sweeps of a loop inside a step. They are called by the kernel `inner_loop`."""
+
+    def row_cycles(self) -> float:
+        """Roughly, for one step of one sweep."""
+        return self._wide.runners[0].row_cycles
+
+    def setup(self, number: int, rows: int) -> Callable[[Arrays], list[np.ndarray]]:
+        """A function from the weights to a sweep's setup (see `layout`), and the arrays it lists.
+
+        Args:
+            number: 0 for the forward sweep, and 1 for the backward one.
+            rows: The most rows that it will be called with.
+        """
+        sweep, length = self._sweeps[number], _USUAL_LENGTH
+        if not self.has_loops and (narrow := self.choose(rows, length, rows * length, 1)):
+            program = self._narrow(narrow.lanes, False)
+            launch, saved = program.launch(number, narrow.lanes, length, 1), [program.saved_size, 0]
+        else:
+            rows = min(rows, _WAITING_ROWS) if self._trace.forward.stops_itself else rows
+            launch = self._wide.launch(number, rows, length, rows * length, False, 1)
+            saved = [0, self._wide.saved_size]
+        words = [0] * BATCH + launch.words
+        words += [0] * (KERNEL - len(words))
+        words += launch.kernel, *allocator(), sweep.stops_itself, len(self._sweeps) > 1, *saved
+        inputs = [0] * (len(sweep.streams) + len(sweep.carried) + len(sweep.context))
+
+        def of(weights: Arrays) -> list[np.ndarray]:
+            constants = launch.constants(weights) if launch.constants else []
+            table = [*inputs, *map(id, weights), *[0] * len(launch.results), *map(id, constants)]
+            return [np.array([*words, len(table), *table], np.int64), *constants]
+
+        return of
 
 
 def _finisher(totals: Sequence[Unbatched], weights: Sequence[Unbatched]) -> Any:

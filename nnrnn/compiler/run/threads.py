@@ -86,7 +86,7 @@ def shared_kernel(name: str) -> int:
     return address_of(name, np.dtype(float))
 
 
-_function_at = functools.cache(_KERNEL)
+function_at = functools.cache(_KERNEL)
 
 
 @functools.cache
@@ -104,7 +104,7 @@ class _Worker:
         self._memory = np.zeros(32, np.int64)
         self.mailbox = self._memory[16:].ctypes.data  # with a cache line to itself
         self.alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._serve = _function_at(shared_kernel("serve"))
+        self._serve = function_at(shared_kernel("serve"))
         threading.Thread(target=self._work, name="nnrnn", daemon=True).start()
 
     def _work(self) -> None:
@@ -130,12 +130,12 @@ def partner() -> list[int]:
 def run_parts(kernel: int, call: int, parts: int) -> None:
     """Run `kernel(call, part)` for each part, side by side. Both arguments are addresses."""
     if parts == 1:
-        _function_at(kernel)(call, 0, 0)
+        function_at(kernel)(call, 0, 0)
         return
     jobs = array.array("q", [0, kernel, call, 0, 0])
     for part in range(1, parts):
         jobs.extend([_wake(part - 1), kernel, call, part, 0])
-    _function_at(shared_kernel("launch"))(jobs.buffer_info()[0], _give_way(), parts)
+    function_at(shared_kernel("launch"))(jobs.buffer_info()[0], _give_way(), parts)
 
 
 def run_interruptibly(kernel: int, call: Block, parts: int) -> None:
@@ -154,4 +154,4 @@ def run_interruptibly(kernel: int, call: Block, parts: int) -> None:
                 pass
             done.result()
         finally:
-            call.words[CANCELLED] = 1
+            call.words[CANCELLED] = call.words[CANCELLED] or 1

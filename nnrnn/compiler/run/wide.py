@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ...trace import TracedStep
+from ...trace.loops import InnerLoop
 from ..emit import target
 from ..layout import (
     AHEAD,
@@ -29,20 +31,36 @@ from ..plan.instructions import Plan
 from ..plan.planner import Planner
 from ..plan.wide_loop import LoopBuilder
 from .cache import address_of
-from .launch import Launch, result_types, stored_constants
+from .launch import Arrays, Launch, result_types, stored_constants
 from .threads import shared_kernel
 
 _CYCLES_FOR_A_CALL = 40  # of a kernel, with its wait for the one before it
 
 
 class WideProgram:
-    """The sweeps of a trace. Their machine code is made when each first runs."""
+    """The sweeps of a trace. Their machine code is made when each first runs.
 
-    def __init__(self, trace: TracedStep) -> None:
+    Args:
+        trace: The step.
+        program_for: Makes the program of a loop inside the step.
+    """
+
+    def __init__(self, trace: TracedStep, program_for: Callable[[TracedStep], Any]) -> None:
         plans = Planner(trace).plans
         saved = [buffer for plan in plans for buffer in plan.buffers if buffer.settle() == SAVED]
         self.saved_size = arrange(saved) if saved else 0
         self.runners = [_Runner(plan, self.saved_size, plan is not plans[0]) for plan in plans]
+        # An inner loop is compiled with its backward sweep only if that is run.
+        sweeps = [sweep for plan in plans for sweep in plan.loops]
+        self.inner: dict[InnerLoop, Any] = {}
+        for loop, is_backward, _ in reversed(sweeps):
+            if loop not in self.inner:
+                backward = loop.trace.backward if is_backward else None
+                inner = loop.trace._replace(weights=trace.weights, backward=backward)
+                self.inner[loop] = program_for(inner)
+        for runner in self.runners:
+            for loop, _, _ in runner.plan.loops:
+                runner.row_cycles += loop.rows * loop.length * self.inner[loop].row_cycles()
 
     def _parts(self, records: int, threads: int) -> int:
         return max(
@@ -76,11 +94,25 @@ class WideProgram:
             parts,
             parts * size,
             [*result_types(runner.plan.sweep, runner.plan.real, batch, length), *runner.sums],
-            stored_constants(runner.plan.constants, runner.plan.weights, runner.plan.real),
+            self._constants(runner.plan, rows),
             records * runner.row_cycles + length * runner.step_cycles > costs.LONG_CALL,
             allocate=np.zeros if masked else np.empty,
             has_partner=has_partner,
         )
+
+    def _constants(self, plan: Plan, rows: int) -> Any:
+        """`stored_constants`, with the setup of each inner loop, and then the arrays they list."""
+        compute = stored_constants(plan.constants, plan.weights, plan.real)
+        setups = [(at, self.inner[loop].setup(back, rows)) for loop, back, at in plan.loops]
+
+        def with_setups(inputs: Arrays) -> list[np.ndarray]:
+            arrays: list[np.ndarray] = compute(inputs)
+            for position, setup in setups:
+                arrays[position], *listed = setup(inputs[len(inputs) - len(plan.weights) :])
+                arrays += listed
+            return arrays
+
+        return with_setups if setups else compute
 
 
 class _Runner:
@@ -98,8 +130,16 @@ class _Runner:
         ]
         # Records in a chunk: few enough to stay in cache, unless the weights do not anyway.
         records = 64 if fixed < 2**20 else 256
+        running = plan.carries[0].buffer.offset if plan.sweep.stops_itself else -1
         cleared = sum(buffer.size for buffer in plan.summing) * real.itemsize
-        self._header = [*sizes, saved_size, is_backward, records, cleared]
+        self._header = [
+            *sizes,
+            saved_size,
+            is_backward,
+            records if running < 0 else 1,
+            cleared,
+            running,
+        ]
         # A part's memory, tables included. A chunk has `records` records, or one for each row.
         self.base_size = 8 * FRAME + fixed + records * (chunk + LINE) + 4 * LINE
         self.row_size = carry + step + chunk + LINE
