@@ -252,7 +252,7 @@ def time_against_torch(model, batches, lr):
 
     def train_nnrnn(batches):
         adam = nnrnn.optim.Adam(model.parameters(), lr=lr)
-        nnrnn.fit(model, batches, loss=nnrnn.cross_entropy, optimizer=adam, epochs=1)
+        nnrnn.fit(model, batches, loss=nnrnn.cross_entropy, per_step=True, optimizer=adam, epochs=1)
 
     one_of_each_width = list({batch[0][1].shape[1]: batch for batch in batches}.values())
     for name, train in ("nnrnn", train_nnrnn), ("PyTorch", train_torch):
@@ -310,6 +310,7 @@ def main(argv=None):
         model,
         batches,
         loss=nnrnn.cross_entropy,
+        per_step=True,  # so that the loss leaves out the padding
         optimizer=nnrnn.optim.Adam(model.parameters(), lr=args.lr),
         schedule=nnrnn.schedules.cosine(args.epochs, warmup=0.1),
         epochs=args.epochs,

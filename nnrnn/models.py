@@ -92,8 +92,8 @@ class Network(Module):
         """
         x = arguments.numbers("x", x)
         steps = checked_steps(self.body, x, lengths, mask, reset, truncate, context)
-        y, state = result = steps.call(self.body, x, state)
-        refuse_hidden_state(self.body, x, result)
+        y, state = steps.call(self.body, x, state)
+        refuse_hidden_state(self.body, state)
         if self.readout == "final":
             return self.decode(self.body.final(state)), state
         if self.head is not None and isinstance(y, CONTAINERS):
@@ -104,7 +104,7 @@ class Network(Module):
 
         def read(y: Array) -> Any:
             if self.readout == "every_step":
-                return steps.each(self.decode, y, skip=isinstance(self.head, Linear))
+                return steps.each(self.decode, y)
             return self.decode(_summary(y, steps, self.readout))
 
         return map_leaves(read, y), state
@@ -117,7 +117,7 @@ class Network(Module):
         """
         if not isinstance(self.head, Stack):
             y = features if self.head is None else self.head(features)
-            return y if type(y) is Tensor else map_leaves(arguments.as_tensor, y)
+            return map_leaves(arguments.as_tensor, y)
         if self.readout == "every_step" and features.ndim > 2:
             return self.head(features)[0]
         return self.head(features[:, None])[0][:, 0]
@@ -250,7 +250,7 @@ def _either(state: Any, hidden_states: Any) -> Any:
 
 
 def _holds_cell_states(entries: list[Any]) -> bool:
-    return any(isinstance(e, tuple | list) and e and hasattr(e[0], "shape") for e in entries)
+    return any(isinstance(e, tuple | list) and e and hasattr(e[0], "shape") for e in entries[:])
 
 
 def create_lstm_model(config: Mapping[str, Any]) -> LSTMNetwork:

@@ -9,7 +9,10 @@ The state is what the model's modules hold in their attributes, or in lists, tup
 Any other object is not the model's. Nothing looks inside it, or changes it.
 """
 
+import inspect
 from collections.abc import Iterator
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -49,6 +52,23 @@ def is_helper(value: Any) -> bool:
     """Whether `value` is no module, but hands over its state as plain data and takes it back."""
     has_methods = hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
     return has_methods and not isinstance(value, Module) and is_plain(value.state_dict())
+
+
+def is_structure(value: Any) -> bool:
+    """Whether `value` is a module, a weight, or a container of more than plain data."""
+    is_mixed = isinstance(value, CONTAINERS) and not is_plain(value)
+    return is_mixed or isinstance(value, Module) or is_weight(value)
+
+
+def is_left_alone(value: Any) -> bool:
+    """Whether `value` is an object that may have a state, which is not part of the model's."""
+    if isinstance(value, partial):
+        return is_left_alone(value.func)
+    if inspect.isroutine(value):  # a method has the state of its object
+        owner = getattr(value, "__self__", None)
+        return not isinstance(owner, ModuleType | Module | type | None)
+    is_state = is_plain(value) or is_helper(value) or is_structure(value)
+    return not (is_state or isinstance(value, type | np.ufunc))
 
 
 def named_members(owner: Any, name: str) -> Iterator[tuple[Any, str, Any]]:

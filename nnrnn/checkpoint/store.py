@@ -137,12 +137,12 @@ def restore(
     model: Module | None,
     optimizer: Any,
     random: bool,
-    check: Callable[[Module, Any], None] = lambda model, extra: None,
+    check: Callable[[Module, Any, Any], None] = lambda model, state, extra: None,
 ) -> Checkpoint:
     """Load a file, into `model` and `optimizer` where they are given.
 
     With `random`, also restore the random generator, and rebuild the optimiser if none is given.
-    `check` sees the saved model and extra data before anything changes, and may refuse them.
+    `check` sees the saved model, optimiser state and extra data first, and may refuse them.
     """
     if not isinstance(path, str | os.PathLike) or not isinstance(model, Module | None):
         raise TypeError(
@@ -153,7 +153,7 @@ def restore(
         try:
             description, arrays = archive.read(file)
             saved, state, extra = _contents(description, Reader(arrays), model)
-            check(saved, extra)
+            check(saved, state, extra)
             np.random.PCG64().state = description["random"]  # a trial, on a spare generator
             loader = LoadInto()
             model = saved if model is None else loader.match(saved, model, "model")

@@ -3,10 +3,9 @@
 Each runs its parts over the whole sequence, one after another, so a reverse layer can sit anywhere.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from .. import arguments
 from ..autograd import Array, Tensor, concatenate, flip
@@ -64,6 +63,8 @@ class Stack(Layer):
         ```
     """
 
+    state_class: ClassVar[type[StackState]] = StackState
+
     def __init__(self, *layers: Any) -> None:
         self.layers: list[Any] = []
         self.depends: list[tuple[int, ...]] = []
@@ -103,10 +104,8 @@ class Stack(Layer):
         return [layer for layer in self.layers if isinstance(layer, Layer)]
 
     def _entries(self, state: Any) -> Iterator[Any]:
-        if state is None:
-            return itertools.repeat(None)
         expected = "a list of {}, one for each recurrent layer"
-        return iter(entries(self, state, len(self._stateful()), expected)[:])
+        return iter(entries(self, state, len(self._stateful()), expected))
 
     def _check_wiring(self) -> None:
         read = {i - back for i, sources in enumerate(self.depends) for back in sources}
@@ -119,37 +118,31 @@ class Stack(Layer):
                 )
 
     def run(self, x: Array, state: Any, steps: Steps) -> tuple[Any, list[Any]]:
-        if self.depends.count((1,)) != len(self.depends):
-            self._check_wiring()
-        states, outputs, new_state = self._entries(state), [x], StackState()
+        self._check_wiring()
+        states, outputs, new_state = self._entries(state), [x], self.state_class()
         for number, layer in enumerate(self.layers):
             if isinstance(outputs[-1], CONTAINERS):
                 raise TypeError(
                     f"layer {number - 1} of the Stack has several outputs, which only the last "
                     "layer may have. Subclass nnrnn.Layer to combine them into one."
                 )
-            sources = self.depends[number]
-            y = outputs[-1] if sources == (1,) else joined([outputs[-n] for n in sources], 2)
+            y = joined([outputs[-back] for back in self.depends[number]], 2)
             if isinstance(layer, Layer):
                 y, last = steps.call(layer, y, next(states))
                 new_state.append(last)
             else:
-                reads_input = len(outputs) in sources  # every other output is zeroed already
-                y = steps.zero_padding(y) if reads_input else y
                 y = steps.each(checked_per_step(layer, f"layer {number} of the Stack"), y)
             outputs.append(y)
         y = outputs[-1] if self.layers else steps.zero_padding(x)
-        return y if type(y) is Tensor else map_leaves(arguments.as_tensor, y), new_state
+        return map_leaves(arguments.as_tensor, y), new_state
 
     def init_hidden(self, batch_size: int, device: Any = None) -> list[Any]:
-        return StackState(layer.init_hidden(batch_size) for layer in self._stateful())
+        return self.state_class(layer.init_hidden(batch_size) for layer in self._stateful())
 
     def final(self, state: Any) -> Tensor:
         """The last layer's summary. A per-step layer is applied to the summaries that it reads."""
         states = self._entries(state)
         own: list[Any] = [next(states) if isinstance(layer, Layer) else [] for layer in self.layers]
-        if own and not _is_empty(own[-1]):
-            return arguments.as_tensor(self.layers[-1].final(own[-1]))
         needed = {len(own) - 1}  # only these layers are asked, since others may have no summary
         for number in reversed(range(len(own))):
             if number in needed and _is_empty(own[number]):
@@ -191,7 +184,7 @@ def checked_per_step(function: Any, name: str) -> Callable[[Array], Array]:
 
 
 def _is_empty(state: Any) -> bool:
-    return isinstance(state, list) and all(map(_is_empty, state))
+    return isinstance(state, list) and all(map(_is_empty, state[:]))
 
 
 def joined(outputs: Sequence[Array], leading: int) -> Array:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,8 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from .. import arguments
-from ..autograd import Array, Tensor, where
-from ..autograd.ops.shapes import unmask
+from ..autograd import Array, Tensor, data_of, where
 from ..autograd.trees import leaves, map_leaves, members
 from ..loop.controls import Controls
 from ..nn import Module
@@ -53,23 +51,17 @@ class Steps(Controls):
         """`x`, or each of several outputs, with zeros at the masked steps, whatever was there."""
         if (mask := self.mask) is None:
             return x
-        return map_leaves(lambda a: where(mask.reshape(mask.shape + (1,) * (a.ndim - 2)), a, 0), x)
+        return map_leaves(lambda part: _filled(part, mask, 0), x)
 
-    def each(self, function: Callable[[Array], Any], x: Array, skip: bool = False) -> Any:
-        """Apply a per-step `function` to `x`, whose padding is zero, and zero that of the result.
+    def each(self, function: Callable[[Array], Any], x: Array) -> Any:
+        """Apply a per-step `function` to `x`, and zero the padding of the result.
 
-        The function gets the sequences as they are, which variational dropout needs. It gets the
-        real steps alone with `skip`, or if it is singular at zero: the log of the padding would
-        put NaN in its gradient.
+        In place of the padding, the function gets copies of a real step. Zeros would not do: their
+        log would put NaN in its gradient.
         """
-        if self.mask is None:
-            return per_step(function, x)
-        if not skip:
-            with suppress(FloatingPointError), np.errstate(divide="raise", invalid="raise"):
-                return self.zero_padding(per_step(function, x))
-        packed = x[self.mask]
-        y = per_step(function, packed.reshape(1, *packed.shape))  # all real steps, as one sequence
-        return map_leaves(lambda part: unmask(part.reshape(part.shape[1:]), self.mask), y)
+        if (mask := self.mask) is not None:
+            x = _filled(x, mask, data_of(x)[tuple(np.argwhere(mask)[0])] if mask.any() else 0)
+        return self.zero_padding(per_step(function, x))
 
 
 class Layer(Module):
@@ -128,7 +120,7 @@ class Layer(Module):
         """
         x = arguments.numbers("x", x)
         result = self.run(x, state, checked_steps(self, x, lengths, mask, reset, truncate, context))
-        refuse_hidden_state(self, x, result)
+        refuse_hidden_state(self, result[1])
         return result
 
     def run(self, x: Array, state: Any, steps: Steps) -> tuple[Any, Any]:
@@ -166,10 +158,7 @@ def checked_steps(
     layer: Layer, x: Array, lengths: Any, mask: Any, reset: Any, truncate: Any, context: Any
 ) -> Steps:
     """Check the arguments of a call of `layer` on `x`."""
-    if lengths is None and mask is None and reset is None and truncate is None and x.ndim > 1:
-        steps = Steps()
-    else:
-        steps = Steps.of(x, lengths, mask, reset, truncate)
+    steps = Steps.of(x, lengths, mask, reset, truncate)
     if context is not None:
         if not isinstance(context, Mapping):
             raise TypeError(
@@ -197,6 +186,11 @@ def _context_names(part: Any, seen: set[int]) -> set[str]:
     return names
 
 
+def _filled(x: Array, mask: Array, padding: Any) -> Array:
+    """`x` with `padding` at the steps where `mask` is false."""
+    return where(mask.reshape(mask.shape + (1,) * (x.ndim - 2)), x, padding)
+
+
 def per_step(function: Callable[..., Any], *inputs: Array) -> Any:
     """Call a function that should treat each step on its own, on `(batch, time, ...)` inputs."""
     token = arguments.per_step_shape.set(inputs[0].shape[:2])
@@ -206,12 +200,7 @@ def per_step(function: Callable[..., Any], *inputs: Array) -> Any:
         arguments.per_step_shape.reset(token)
 
 
-def refuse_hidden_state(layer: Layer, x: Array, result: tuple[Any, Any]) -> None:
-    """Refuse a layer with a state that a per-step function has run along its own time axis.
-
-    A function may make each step a sequence of its own, as when it reads the letters of each word.
-    """
-    if (outer := arguments.per_step_shape.get()) is None or not leaves(result[1]):
-        return
-    if x.shape[:2] == outer or len(x) != outer[0] * outer[1]:
+def refuse_hidden_state(layer: Layer, state: Any) -> None:
+    """Refuse a layer with a state inside a per-step function, whichever axis it ran along."""
+    if arguments.per_step_shape.get() and leaves(state):
         raise arguments.hidden_recurrence(type(layer).__name__)

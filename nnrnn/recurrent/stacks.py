@@ -9,6 +9,7 @@ from .cell import Cell
 from .cells import GRUCell, LSTMCell, RNNCell, VariationalDropout, Zoneout
 from .compose import Bidirectional, Stack
 from .recurrent import Recurrent
+from .state import IndexedState
 
 
 def check_dropout_between_layers(dropout: float, num_layers: int) -> None:
@@ -37,6 +38,7 @@ class CellStack(Stack):
     """
 
     cell_class: ClassVar[Callable[..., Cell]]
+    state_class = IndexedState
 
     def __init__(
         self,

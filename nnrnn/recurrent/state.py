@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import operator
-import re
-import sys
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from types import CodeType
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,9 +60,24 @@ class StackState(list[Any]):
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"{_STACK_LAYOUT}, so it has no {name!r}. {_STACK_HINT}")
 
+
+class IndexedState(StackState):
+    """The state of an `RNN`, `LSTM` or `GRU`, which is indexed and never unpacked.
+
+    PyTorch's `y, (h, c) = lstm(x)` would run with two layers, and `h[-1]` would be the first one's
+    `c`. Python unpacks by iterating, so that is refused. `state[:]` is a plain list.
+    """
+
+    __slots__ = ()
+
     def __iter__(self) -> Iterator[Any]:
-        _refuse_h_and_c(self, f"{_STACK_LAYOUT}, not (h, c). {_STACK_HINT}")
-        return list.__iter__(self)
+        raise ValueError(
+            f"{_STACK_LAYOUT}, not (h, c), and is not unpacked. To go through its layers, write "
+            f"state[:]. {_STACK_HINT}"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IndexedState, (self[:],)
 
 
 _STACK_LAYOUT = "the state of a Stack, RNN, LSTM or GRU is a list with an entry for each layer"
@@ -89,41 +100,10 @@ class BidirectionalState(NamedTuple):
     reverse: Any
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"{_PAIR_LAYOUT}, so it has no {name!r}. {_PAIR_HINT}")
-
-    def __iter__(self) -> Iterator[Any]:
-        _refuse_h_and_c(self, f"{_PAIR_LAYOUT}, not (h, c). {_PAIR_HINT}")
-        return tuple.__iter__(self)
-
-
-_PAIR_LAYOUT = "the state of a Bidirectional is a pair (forward, reverse)"
-_PAIR_HINT = "Write state.forward.h and state.reverse.h, or layer.final(state) for both."
-_UNPACK_TWO = bytes([dis.opmap["UNPACK_SEQUENCE"], 2])
-_H_AND_C = re.compile(r"(?!_ _$)(_|h(idden)?(.|_\w+)?) (_|c(ell)?(.|_\w+)?)")
-
-
-def _refuse_h_and_c(state: Sized, message: str) -> None:
-    """Raise if the state is being unpacked as PyTorch's is: `y, (h, c) = lstm(x)`.
-
-    With two layers that line would run, and `h[-1]` would be the `c` of the first layer. Only the
-    names that it assigns to set it apart from `lower, upper = state`, so this reads them.
-    """
-    frame = sys._getframe(1).f_back
-    if frame is None or not frame.f_code.co_code.startswith(_UNPACK_TWO, frame.f_lasti):
-        return
-    if len(state) != 2 or _H_AND_C.fullmatch(_two_targets(frame.f_code, frame.f_lasti)):
-        raise ValueError(message)
-
-
-@functools.lru_cache(maxsize=256)
-def _two_targets(code: CodeType, offset: int) -> str:
-    """The names that the unpacking instruction at `offset` assigns to, with a space between."""
-    names: list[str] = []
-    for instruction in dis.get_instructions(code):
-        if instruction.offset > offset and instruction.opname.startswith(("STORE", "UNPACK")):
-            target = instruction.argval  # from Python 3.13, one instruction may store two names
-            names += target if isinstance(target, tuple) else [str(target)]
-    return " ".join(names[:2])
+        raise AttributeError(
+            f"the state of a Bidirectional is a pair (forward, reverse), so it has no {name!r}. "
+            "Write state.forward.h and state.reverse.h, or layer.final(state) for both."
+        )
 
 
 def entries(owner: Any, state: Any, count: int, expected: str) -> Sequence[Any]:
@@ -131,7 +111,7 @@ def entries(owner: Any, state: Any, count: int, expected: str) -> Sequence[Any]:
     if state is None:
         return [None] * count
     if isinstance(state, tuple | list) and len(state) == count:
-        return state
+        return state[:]
     got = f"{len(state)} entries" if isinstance(state, tuple | list) else "a bare array"
     raise ValueError(
         f"the state of {type(owner).__name__} must be {expected.format(count)}, but got {got}. "
@@ -156,10 +136,10 @@ def checked_parts(cell: Any, state: Any, batch: int, dtype: np.dtype) -> list[An
         raise ValueError(f"the state has the parts {state._fields}, expected {tuple(sizes)}")
     parts = []
     for (name, size), part in zip(sizes.items(), state, strict=True):
-        shape = (batch, size) if type(size) is int else (batch, *size)
+        shape = (batch, *part_shape(size))
         if part is None:
             part = np.zeros(shape, dtype)
-        elif getattr(part, "dtype", None) is not dtype:
+        else:
             part = arguments.numbers(name, part)
             is_complex = part.dtype.kind == "c"
             part = arguments.cast(

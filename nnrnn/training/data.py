@@ -135,6 +135,19 @@ def _columns(name: str, data: Any) -> Any:
     return np.array(arrays) if len({a.shape for a in arrays}) <= 1 else Ragged(name, arrays)
 
 
+def spans(shape: tuple[int, ...], lengths: Array, steps: int) -> bool:
+    """Whether the second axis of `shape` is as long as time, with all of its padding or less."""
+    return len(shape) > 1 and bool(lengths.max(initial=0) <= shape[1] <= steps)
+
+
+def unclear_outputs(reason: str) -> TypeError:
+    """The error for padded data, where the shapes do not tell whether outputs are per step."""
+    return TypeError(
+        f"the sequences are padded, and {reason}, so its second axis may be time. Pass "
+        "per_step=True if the model has an output for each step, and otherwise per_step=False."
+    )
+
+
 class Batch(NamedTuple):
     """Some samples, padded. `x` and `y` are arrays, or tuples or dicts of them."""
 
@@ -145,7 +158,8 @@ class Batch(NamedTuple):
     weights: Array = None
     rows: Array = ()  # the index of each sample in the whole data
     steps: int = 0  # the length of the time axis
-    per_step: bool = False  # whether the model has an output for each step
+    # Whether the model has an output for each step. None: nobody has said, and no target has steps.
+    per_step: bool | None = False
     ragged: bool = False  # whether the user gave a list of sequences of different lengths
 
     @property
@@ -191,7 +205,8 @@ class Samples:
                         "more part of the tuple or dict."
                     )
                 self.labels = column
-        self.per_step = self._trims = False
+        self.per_step: bool | None = None
+        self._trims = False
 
     def _named(self) -> list[tuple[str, Any]]:
         parts = {"x": self.x, "y": self.y, "sample_weight": self.weights}
@@ -232,39 +247,39 @@ class Samples:
     def __len__(self) -> int:
         return len(leaves(self.x)[0])
 
-    def match_outputs(self, per_step: list[bool]) -> None:
-        """Check the targets against the model's outputs, and decide how batches are cut.
+    def check_features(self, validation: "Samples") -> None:
+        """Refuse validation data whose sequences have other features than these."""
+        ours, theirs = self.first.shape[2:][-1:], validation.first.shape[2:][-1:]
+        if ours and ours != theirs:
+            raise ValueError(
+                f"x has {ours[0]} features, but the validation data has shape "
+                f"{validation.first.shape}"
+            )
 
-        `per_step` says, for each output, whether it has an entry for each step.
-        """
-        self.per_step = any(per_step)
-        padded = self.y is not None and self.y is not self.labels and self.lengths is not None
-        if padded and isinstance(self.y, Ragged) and not self.per_step:
+    def match_outputs(self, per_step: bool | None) -> None:
+        """Decide how batches are cut, for a model that has an output for each step, or has not."""
+        self.per_step = per_step
+        targets = self.y if self.labels is None else None
+        if not per_step and any(isinstance(column, Ragged) for column in leaves(targets)):
             raise ValueError(
                 "y has a target for each step, but the model has one output for each "
                 'sequence; use Network(..., readout="every_step")'
-            )
-        y_has_steps = padded and set(per_step) == {True} and not isinstance(self.y, tuple | dict)
-        if y_has_steps and not isinstance(self.y, Ragged) and not self._spans_time(self.y):
-            raise ValueError(
-                f"the model has an output for each of {self.steps} steps, but y has shape "
-                f"{self.y.shape}. Give a target for each step, or use "
-                'Network(..., readout="final") for one target a sequence.'
             )
         if self.weights is not None:
             self.weights = self._weights_with_mean_1()
         # A batch is trimmed to its longest sequence. But in a tuple or dict, an array whose second
         # axis is as long as time may hold features there, so then no batch is trimmed.
-        self._with_steps = {id(self.x), id(self.weights), id(self.y) if y_has_steps else None}
-        candidates = [self.x, self.y if self.per_step and self.labels is None else None]
+        self._with_steps = {id(self.x), id(self.weights)}
+        if per_step and hasattr(targets, "shape") and self.spans_time(targets):
+            self._with_steps.add(id(targets))
         self._trims = self.lengths is not None and all(
             id(column) in self._with_steps
-            for column in filter(self._spans_time, leaves(candidates))
+            for column in filter(self.spans_time, leaves([self.x, targets if per_step else None]))
         )
 
-    def _spans_time(self, column: Any) -> bool:
+    def spans_time(self, column: Any) -> bool:
         """Whether `column` is an array whose second axis is as long as the time axis."""
-        return not isinstance(column, Ragged) and column.shape[1:2] == (self.steps,)
+        return not isinstance(column, Ragged) and spans(column.shape, self.real_steps(), self.steps)
 
     def _weights_with_mean_1(self) -> Array:
         """Scale over all the data. Scaling each batch would cancel the weight of a batch of one."""
@@ -300,7 +315,7 @@ class Samples:
         def cut(column: Any) -> Array:
             if isinstance(column, Ragged):
                 return column.padded(rows, label_lengths.max() if column is self.labels else steps)
-            if self._trims and self._spans_time(column) and id(column) in self._with_steps:
+            if self._trims and id(column) in self._with_steps and column.ndim > 1:
                 return column[rows, :steps]
             return column[rows]
 

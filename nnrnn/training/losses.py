@@ -8,14 +8,11 @@ import numpy as np
 
 from .. import arguments
 from ..arguments import indices, numbers
-from ..autograd import Array, ResultAndBackward, Tensor, data_of, where
-from ..autograd.modes import grad_enabled
+from ..autograd import Array, ResultAndBackward, data_of, where
 from ..autograd.trees import leaves
 from ..loop.controls import Controls
 from . import loss_rules
 from .data import TIME_MAJOR_HINT, checked_weights
-
-_REARRANGING = ("reshape", "getitem", "index", "transpose")  # ops that change no value
 
 
 class RowError(ValueError):
@@ -50,9 +47,6 @@ def mse_loss(
         loss = nnrnn.mse_loss([[1.0, 2.0], [3.0, 9.0]], np.zeros((2, 2)), lengths=[2, 1])  # 14 / 3
         ```
     """
-    has_options = not (lengths is mask is sample_weight is None and reduction == "mean")
-    if not has_options and _is_result_like(prediction, target):
-        return loss_rules.mean_squared_error(prediction, target)
     prediction, target = _alike("prediction", prediction, target)
     keep = _kept(target, lengths, mask)
     rule = loss_rules.squared_error
@@ -89,7 +83,6 @@ def cross_entropy(
         ```
     """
     logits, target, soft = _classes(logits, target)
-    refuse_probabilities(logits, "softmax")
     shape, classes = logits.shape[:-1], logits.shape[-1]
     if classes < 2:
         raise ValueError(
@@ -139,7 +132,6 @@ def binary_cross_entropy(
         reduction: As for `mse_loss`.
         sample_weight: As for `mse_loss`.
     """
-    refuse_probabilities(logits, "sigmoid")
     logits, target = _alike("logits", logits, target)
     keep = _kept(target, lengths, mask)
     _check_probabilities(target, keep, sums=False)
@@ -174,15 +166,6 @@ def accuracy(logits: Any, target: Any, *, lengths: Any = None, mask: Any = None)
     labels = target.argmax(axis=-1) if soft else indices("labels", target, logits.shape[-1])
     right = (logits.argmax(axis=-1) == labels) & ~np.isnan(logits).any(axis=-1)
     return float(right.sum() / max(labels.size, 1))
-
-
-def _is_result_like(value: Any, array: Any) -> bool:
-    """Whether `value` is an op's result on the tape, with the shape and dtype of `array`."""
-    if type(value) is not Tensor or value.node is None or not grad_enabled.get():
-        return False
-    data = value.data
-    are_arrays = type(data) is type(array) is np.ndarray
-    return are_arrays and data.dtype is array.dtype and data.shape == array.shape and data.size > 0
 
 
 def _apply(
@@ -234,18 +217,6 @@ def reduce(losses: Any, sample_weight: Any, keep: Array, divisor: float | None) 
 
 def _along(leading: Array, full: Any) -> Array:
     return leading.reshape(leading.shape + (1,) * (full.ndim - leading.ndim))
-
-
-def refuse_probabilities(logits: Any, squashing: str) -> None:
-    """Refuse logits that come from the op `squashing`. Their values alone would not show that."""
-    node = getattr(logits, "node", None)
-    while node and node.name.strip("_") in _REARRANGING and node.inputs:
-        node = getattr(node.inputs[0], "node", None)
-    if node and node.name == squashing:
-        raise ValueError(
-            f"logits is the result of {squashing}, which this loss applies itself. Pass the "
-            f"scores from before the {squashing}."
-        )
 
 
 def _kept(values: Array, lengths: Any, mask: Any) -> Array:

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 
@@ -238,14 +240,28 @@ def test_a_layer_hidden_in_a_per_step_part_is_refused(build, options, x):
     assert inner(x)[0].shape == x.shape
 
 
-def test_a_per_step_part_may_read_each_step_as_a_sequence_or_hold_a_stack_with_no_state():
-    letters = nnrnn.Network(gru())
+@pytest.mark.parametrize("shape", [(2, 4), (4, 1), (1, 1), (5, 5)])
+def test_a_loop_over_each_steps_letters_needs_a_layer_whatever_the_shapes(shape):
+    letters, words = nnrnn.Network(gru()), normal(*shape, 5, INPUT)
 
     def spell(words):
         return letters(words.reshape(-1, 5, INPUT)).reshape(*words.shape[:2], 3)
 
-    stack, words = Stack(spell, Skip(Stack(np.tanh))), normal(2, 4, 5, INPUT)
-    assert_same([stack(words, lengths=[4, 2])[0][1:, :2]], [stack(words[1:, :2])[0]], 1e-6)
+    class Spell(nnrnn.Layer):
+        def run(self, x, state, steps):
+            return steps.zero_padding(spell(steps.zero_padding(x))), None
+
+    with pytest.raises(TypeError, match=r"nnrnn\.Layer"):
+        Stack(spell)(words)
+    y, _ = Stack(Spell(), Skip(Stack(np.tanh)))(words)
+    assert_same([y], [spell(words) + np.tanh(spell(words))], 1e-6)
+
+
+def test_variational_dropout_after_a_log_draws_a_mask_for_each_row():
+    drop = nnrnn.Dropout(0.5, variational=True)
+    y, _ = Stack(lambda x: drop(np.log(x)))(np.full((4, 3, 64), 2.0), lengths=[3, 3, 2, 1])
+    assert len({tuple(row[0] == 0) for row in y.data}) == 4
+    assert ((y.data[0] == 0) == (y.data[0, 0] == 0)).all()
 
 
 @pytest.mark.parametrize(
@@ -254,23 +270,23 @@ def test_a_per_step_part_may_read_each_step_as_a_sequence_or_hold_a_stack_with_n
         nnrnn.LSTM(INPUT, 3),
         nnrnn.LSTM(INPUT, 3, 2),
         nnrnn.LSTM(INPUT, 3, 3, bidirectional=True),
-        Bidirectional(nnrnn.LSTMCell(INPUT, 3), nnrnn.LSTMCell(INPUT, 3)),
+        nnrnn.GRU(INPUT, 3, 2),
     ],
 )
 def test_a_state_that_is_read_as_pytorchs_shows_the_way(layer, x):
     with pytest.raises(ValueError, match=r"not \(h, c\).*layer.final"):
-        _y, (h, c) = layer(x)  # noqa: RUF059
-    with pytest.raises(ValueError, match=r"not \(h, c\)"):
-        _, (h_n, _) = layer(x)  # noqa: RUF059
+        _y, (_h, _c) = layer(x)
     for state in (layer(x)[1], layer.init_hidden(2), nnrnn.detach(layer(x)[1])):
         with pytest.raises(AttributeError, match=r"no 'h'.*layer.final"):
             _ = state.h
+        with pytest.raises(ValueError, match=r"state\[:\]"):
+            _first, _second = copy.deepcopy(state)
 
 
-def test_a_state_can_still_be_unpacked_by_layer(x):
+def test_a_slice_of_a_state_can_be_unpacked_by_layer(x):
     _, state = nnrnn.LSTM(INPUT, 3, 2)(x)
-    lower, higher = state
-    (h0, c0), (h1, c1) = state
+    lower, higher = state[:]
+    (h0, c0), (h1, c1) = state[:]
     assert h0 is lower.h and c0 is lower.c and h1 is higher.h and c1 is higher.c
 
 

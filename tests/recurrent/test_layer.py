@@ -94,14 +94,14 @@ def test_a_bad_sequence_argument_is_named(lstm, arguments, message):
 
 def test_a_state_mirrors_its_layer_and_is_never_changed(engine, lstm):
     start = random_state(lstm, 2)
-    entries, before = list(start), copy.deepcopy(parts_of(start))
+    entries, before = start[:], copy.deepcopy(parts_of(start))
     y, state = engine(lstm)(leaf(normal(2, 3, INPUT)), start)
     y.sum().backward()
     assert isinstance(state, list) and len(state) == 2
     assert_array_equal(state[1].forward.h.data, y.data[:, -1, :3])
     assert_array_equal(state[1].reverse.h.data, y.data[:, 0, 3:])
     assert state[0].forward.c is state[0][0][1]
-    assert all(a is b for a, b in zip(start, entries, strict=True))
+    assert all(a is b for a, b in zip(start[:], entries, strict=True))
     assert_same(parts_of(start), before, 0)
 
 

@@ -44,3 +44,20 @@ def loss_that_acts(call, action):
 
 def ctrl_c(value=None):
     signal.raise_signal(signal.SIGINT)
+
+
+class Count:
+    """A helper that hands over its state."""
+
+    def __init__(self, n=0):
+        self.n = n
+
+    def __call__(self):
+        self.n += 1
+        return self.n
+
+    def state_dict(self):
+        return {"n": self.n}
+
+    def load_state_dict(self, state):
+        self.n = state["n"]

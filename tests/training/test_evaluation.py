@@ -1,3 +1,4 @@
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -35,8 +36,40 @@ def squared(output, target):
 def test_a_measure_that_pairs_each_output_with_every_target_is_refused(role, model, y):
     options = {"loss": squared} if role == "loss" else {"metric": squared, "validation": (X, y)}
     with pytest.raises(ValueError, match=f"^{role} broadcasts"):
-        fit(model, X, y, **options)
-    np.testing.assert_equal(model.state_dict(), network().state_dict())
+        fit(model := copy.deepcopy(model), X, y, **options)
+    if role == "loss":
+        np.testing.assert_equal(model.state_dict(), network().state_dict())
+
+
+def masked(output, target, lengths):
+    mask = np.arange(output.shape[1]) < lengths[:, None]
+    return squared(output[mask], target[mask])
+
+
+@pytest.mark.parametrize(
+    ("readout", "y", "options"),
+    [
+        ("every_step", X[..., 0], {"loss": masked, "lengths": [4, 1, 2, 3]}),
+        ("every_step", X[..., 0], {"batch_size": 1}),
+        ("final", Y[:, None], {"validation": (X, Y)}),
+        ("final", Y, {"loss": lambda output, target: abs(target - np.exp(output)).mean()}),
+    ],
+)
+def test_broadcasting_is_refused_wherever_it_happens(engine, readout, y, options):
+    with pytest.raises(ValueError, match=r"^loss broadcasts"):
+        fit(engine(network(readout)), X, y, **{"loss": squared} | options)
+
+
+def test_a_loss_and_a_metric_see_only_the_real_batches():
+    seen = []
+
+    def measure(output, target):
+        seen.append(len(target))
+        return squared(output[:, 0], target)
+
+    history = fit(network(), X, Y, loss=measure, metric=measure, validation=(X[:3], Y[:3]))
+    assert seen == [4, 3, 3]
+    assert history.metric == pytest.approx(history.validation_loss)
 
 
 @pytest.mark.parametrize(
@@ -95,6 +128,50 @@ class Noisy(nnrnn.Cell):
 
     def step(self, x, state):
         return (state[0] + x * self.gain + (100 if self.training else 0),), nnrnn.Saved()
+
+
+@pytest.mark.parametrize(
+    ("change", "y"),
+    [
+        (lambda y: y[:, :3], X[:, :3, :1]),  # cut to the longest sequence
+        (lambda y: y[..., 0], X[..., 0]),
+        (lambda y: y[:, 1:], X[:, 1:3, :1]),  # the targets are not as long as time
+        (lambda y: y[..., 0], Y),  # a loss may pool the steps
+    ],
+)
+def test_padding_is_never_trained_on_for_want_of_knowing_the_outputs(change, y):
+    def loss(output, target, lengths=None):
+        raise AssertionError("it must not get this far")
+
+    with pytest.raises(TypeError, match=r"per_step=True.*per_step=False"):
+        fit(Changed(change), X, y, lengths=[3, 1, 2, 2], loss=loss)
+
+
+def test_per_step_or_a_list_of_targets_leaves_the_padding_out(engine):
+    lengths, model = np.array([3, 1, 2, 2]), engine(Changed(lambda y: y + 1))
+    expected = mse_loss(model(X, lengths), X[..., :1], lengths=lengths).item()
+    ragged = [x[:n, :1] for x, n in zip(X, lengths, strict=True)]
+    for y, per_step in [(X[..., :1], True), (X[:, :3, :1], True), (ragged, None)]:
+        history = fit(copy.deepcopy(model), X, y, lengths=lengths, per_step=per_step)
+        assert history.loss == pytest.approx([expected])
+
+
+def test_a_target_for_each_sequence_needs_no_per_step():
+    model, lengths = Changed(lambda y: y.sum(axis=1)), [3, 1, 2, 2]
+    expected = mse_loss(model(X, lengths), Y).item()
+    assert fit(model, X, Y, lengths=lengths).loss == pytest.approx([expected])
+
+
+def test_predict_runs_each_sequence_once_and_asks_where_the_shapes_do_not_tell():
+    rows = []
+    model = Changed(lambda y: rows.append(len(y)) or y + 1)
+    assert [len(one) for one in predict(model, [X[0], X[1, :2], X[2]])] == [4, 2, 4]
+    assert sum(rows) == 3
+    with pytest.raises(TypeError, match="per_step=True"):
+        predict(model, iter([(X, None, [4, 1, 2, 2])]))
+    for per_step in (True, False):
+        output = predict(model, iter([(X, None, [4, 1, 2, 2])]), per_step=per_step)
+        assert (output[1, 1:] == (0 if per_step else 1)).all()
 
 
 def test_the_eval_mode_of_predict_is_seen_by_no_other_thread(engine):

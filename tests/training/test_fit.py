@@ -1,7 +1,6 @@
 import copy
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -76,13 +75,14 @@ def test_a_batch_of_empty_sequences_makes_no_update():
         (X.tolist(), Y.tolist()),
         (np.asfortranarray(X).astype(">f8"), Y.astype(float)),
         (Tensor(X), Y[:, None].astype(bool)),
-        (tuple(X), np.ma.masked_array(Y)),
+        (list(X), np.ma.masked_array(Y)),
     ],
 )
 def test_data_is_taken_as_people_hold_it(x, y, tmp_path):
     np.testing.assert_equal(trained(x, y, checkpoint=tmp_path / "run.npz"), trained(X, Y))
 
 
+@pytest.mark.slow
 def test_pandas_objects_are_read_by_position():
     pd = pytest.importorskip("pandas")
     frames = [pd.DataFrame(x).astype({0: "Float64"}) for x in RAGGED]
@@ -125,6 +125,8 @@ def test_pandas_objects_are_read_by_position():
         ({"clip": 0}, "clip=None"),
         ({"patience": 2}, "need validation"),
         ({"validation": (X, None)}, r"\(x, y\)"),
+        ({"validation": [X, Y]}, r"the tuple \(x, y\)"),
+        ({"per_step": "no"}, "True or False"),
         ({"validation": 0.1}, r"\(x, y\)"),
         ({"validation": (X[..., :1], Y)}, "2 features"),
         ({"checkpoint": "no/such/folder.npz"}, "no/such/folder.npz"),
@@ -265,13 +267,23 @@ def test_a_nan_before_any_update_names_its_op_and_not_the_learning_rate(engine, 
     assert "learning rate" not in str(caught.value)
 
 
+class Totals:
+    total, count = np.zeros(2), 0
+
+    def state_dict(self):
+        return {"total": self.total, "count": self.count}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
 class Centred(Module):
     """It keeps running statistics in each of the ways that people do."""
 
     def __init__(self):
         self.network, self.mean, self.calls = network(), np.zeros(2), 0
         self.more = {"last": None, "layer": Linear(1, 1)}
-        self.helper = SimpleNamespace(total=np.zeros(2), count=0)
+        self.helper = Totals()
         self.rng = np.random.default_rng(0)
 
     def forward(self, x):
@@ -369,7 +381,7 @@ def test_predict_equals_running_each_sequence_alone_in_eval_mode(build, per_step
         alone = alone[0] if isinstance(alone, tuple) else alone
         np.testing.assert_allclose(output, alone.data[0], atol=1e-6)
         np.testing.assert_array_equal(predict(model, one[None]), alone.data)
-    assert np.isfinite(fit(model, x, outputs, loss=mse_loss).loss).all()
+    assert np.isfinite(fit(model, x, outputs, loss=mse_loss, per_step=per_step).loss).all()
 
 
 def test_pad_widens_the_dtype_only_where_it_must():

@@ -1,5 +1,4 @@
 from contextlib import suppress
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +7,18 @@ import nnrnn
 from nnrnn import GRU, Network
 from nnrnn.checkpoint import CheckpointError, load_checkpoint, save
 from nnrnn.training import optim, schedules
-from tests.training.common import RAGGED, TAGS, X, Y, ctrl_c, fit, loss_that_acts, network, trained
+from tests.training.common import (
+    RAGGED,
+    TAGS,
+    Count,
+    X,
+    Y,
+    ctrl_c,
+    fit,
+    loss_that_acts,
+    network,
+    trained,
+)
 from tests.training.interrupts import ordinary_interrupts  # noqa: F401
 
 
@@ -176,7 +186,11 @@ def both_ways(merge):
         (lambda f: Own(squash=f), nnrnn.tanh, nnrnn.relu, "squash"),
         (with_outputs, None, ("c",), "outputs: the file has None"),
         (with_outputs, ("c",), None, "outputs: the file has .*, but yours has None"),
-        (lambda n: Own(helper=SimpleNamespace(table=np.ones(2), n=n)), 1, 2, "helper.n"),
+        (Own, np.ones(2), np.array([1.0, 5.0]), "temperature"),
+        (lambda names: Own(helper=names), {"a": 1}, {"b": 1}, "helper"),
+        (lambda names: Own(helper=names), {"a"}, {"b"}, "helper"),
+        (lambda n: Own(helper=(len, n)), 1, 2, r"helper\.1"),
+        (lambda n: Own(helper=Count(n)), 1, 2, "helper"),
     ],
 )
 def test_a_changed_setting_is_never_put_back_in_silence(build, old, new, message, tmp_path):
@@ -193,6 +207,29 @@ def test_what_training_changes_is_not_taken_for_a_changed_setting(tmp_path):
     for epochs, one in enumerate([model, model, Own(), model], 1):
         fit(one, X, Y, epochs=epochs, checkpoint=path)
         assert one.calls == 3 * epochs
+
+
+def test_a_setting_that_a_callback_anneals_is_still_a_setting(tmp_path):
+    def run(temperature, epochs):
+        model = Own(temperature)
+
+        def anneal(history):
+            model.temperature /= 2
+
+        fit(model, X, Y, epochs=epochs, callback=anneal, checkpoint=tmp_path / "run.npz")
+        return model.temperature
+
+    assert [run(8.0, 1), run(8.0, 2)] == [4, 2]
+    with pytest.raises(CheckpointError, match="temperature"):
+        run(9.0, 3)
+
+
+def test_an_array_that_was_drawn_without_a_seed_can_be_taken_from_the_file(tmp_path):
+    first, second = (Own(np.random.default_rng(seed).uniform(1, 2, 2)) for seed in (0, 1))
+    fit(first, X, Y, checkpoint=(path := tmp_path / "run.npz"))
+    with pytest.raises(CheckpointError, match=r"nnrnn\.load\(path, model\)"):
+        fit(second, X, Y, epochs=2, checkpoint=path)
+    assert len(fit(nnrnn.load(path, second), X, Y, epochs=2, checkpoint=path).loss) == 2
 
 
 def test_epochs_with_another_loss_are_not_compared_with_the_old_best(tmp_path):

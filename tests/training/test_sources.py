@@ -5,7 +5,7 @@ import pytest
 
 import nnrnn
 from nnrnn import GRU, Linear, Module, accuracy, cross_entropy, mse_loss, optim, pad, predict
-from tests.training.common import RAGGED, TAGS, X, Y, ctrl_c, fit, loss_that_acts, network, trained
+from tests.training.common import RAGGED, TAGS, X, Y, ctrl_c, fit, loss_that_acts, network
 from tests.training.interrupts import ordinary_interrupts  # noqa: F401
 
 STATIC = np.random.default_rng(1).normal(size=(10, 4))  # as wide as the longest of RAGGED
@@ -45,7 +45,7 @@ def test_several_inputs_outputs_and_targets_equal_the_plain_loop(engine, form):
     }[form]
     options = {"optimizer": optim.SGD(model.parameters(), 0.5), "clip": None, "shuffle": False}
     options |= {"loss": joint_loss, "metric": joint_loss, "validation": (inputs, y, lengths)}
-    history = fit(model, inputs, y, lengths=lengths, **options)
+    history = fit(model, inputs, y, lengths=lengths, per_step=True, **options)
 
     optimizer = optim.SGD(twin.parameters(), 0.5)
     for rows in np.split(np.arange(10), [4, 8]):
@@ -53,7 +53,9 @@ def test_several_inputs_outputs_and_targets_equal_the_plain_loop(engine, form):
         joint_loss(output, (tags[rows], Y[rows]), LENGTHS[rows]).backward()
         optimizer.step()
     outputs, expected = (
-        predict(model, inputs, lengths=lengths, batch_size=3),
+        predict(
+            model, inputs, lengths=lengths, batch_size=3, per_step={"steps": True, "whole": False}
+        ),
         twin(x, STATIC, LENGTHS),
     )
     np.testing.assert_allclose(outputs["whole"], expected["whole"].data, rtol=1e-10)
@@ -88,11 +90,9 @@ def test_only_a_state_is_dropped_from_a_tuple_of_outputs(with_state):
     assert fit(model, X, y, loss=nll, batch_size=10).loss == pytest.approx([nll(outputs, y)])
 
 
-def test_a_tuple_that_can_only_hold_samples_is_read_as_a_list():
-    expected = trained(RAGGED, TAGS, "every_step")
-    np.testing.assert_equal(trained(tuple(RAGGED), tuple(TAGS), "every_step"), expected)
-    np.testing.assert_equal(trained(RAGGED, tuple(TAGS), "every_step"), expected)
-    np.testing.assert_equal(trained(X, tuple(Y)), trained(X, Y))
+def test_a_tuple_holds_arguments_whatever_their_shapes_and_defaults():
+    model = Takes(lambda x, scale=1: model.weight * (x * scale).sum(axis=1))
+    np.testing.assert_allclose(predict(model, (X, X)), (X * X).sum(axis=1), rtol=1e-5)
 
 
 class Takes(Module):
@@ -111,18 +111,20 @@ class Augmented:
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model": Takes(lambda a, b=0: a + b), "x": (X, X)}, "as its arguments or as samples"),
+        ({"x": tuple(RAGGED)}, r"does not take 10 arguments.*pass list"),
+        ({"y": tuple(Y)}, "pass list"),
         ({"model": Takes(lambda pair: pair[0]), "x": (X[:2], X[:2]), "y": Y[:2]}, "not take 2"),
         ({"model": Takes(lambda a, b: a), "x": (X, X, X)}, "does not take 3 arguments"),
         ({"model": Takes(lambda a, b: a), "x": (X, X[:9])}, r"x\[1\] has 9"),
         ({"model": Takes(lambda a, b: a), "x": (RAGGED, RAGGED[::-1])}, "nnrnn.pad"),
-        ({"x": X[:3], "y": tuple(np.eye(3))}, "as many samples"),
+        ({"x": X[:3], "y": tuple(np.eye(3))}, "takes them apart"),
         ({"x": Augmented()}, "read only once"),
         ({"sample_weight": -np.ones(10)}, "not negative"),
         ({"sample_weight": np.zeros(10)}, "zero everywhere"),
         ({"sample_weight": np.ones(9)}, "sample_weight has 9"),
         ({"sample_weight": np.ones((10, 2))}, "for each sample or for each step"),
         ({"sample_weight": Y, "loss": lambda a, b: cross_entropy(a, b)}, "take sample_weight="),
+        ({"sample_weight": Y, "loss": lambda a, b, **_: unreduced(a, b)}, "must apply"),
         ({"x": iter(BATCHES), "y": None, "epochs": 2}, "only once, but epochs is 2"),
         ({"validation": iter(BATCHES), "epochs": 2}, "only once, but epochs is 2"),
         ({"x": [], "y": None}, "gave no batches"),
@@ -151,11 +153,11 @@ def unreduced(output, target, lengths=None):
     return cross_entropy(output, target, lengths=lengths, reduction="none")
 
 
-def with_reduction(output, target, lengths=None, reduction="mean"):
-    return cross_entropy(output, target, lengths=lengths, reduction=reduction)
+def forwarding(output, target, **options):
+    return cross_entropy(output, target, **options)
 
 
-@pytest.mark.parametrize("loss", [cross_entropy, unreduced, with_reduction])
+@pytest.mark.parametrize("loss", [cross_entropy, unreduced, forwarding])
 @pytest.mark.parametrize(("readout", "y"), [("final", Y), ("every_step", TAGS)])
 def test_a_whole_number_as_a_weight_equals_repeating_the_sample(loss, readout, y):
     weights = np.arange(10) % 3
@@ -188,7 +190,6 @@ def test_batches_equal_the_arrays_that_they_are_cut_from():
     )
     for batches in (
         [(RAGGED[cut], TAGS[cut]) for cut in cuts],
-        [(tuple(RAGGED[cut]), tuple(TAGS[cut])) for cut in cuts],
         [(x[cut], tags[cut], lengths[cut]) for cut in cuts],
     ):
         twin = network("every_step")
@@ -198,33 +199,15 @@ def test_batches_equal_the_arrays_that_they_are_cut_from():
         assert history.validation_loss == pytest.approx(stored.validation_loss)
 
 
-@pytest.mark.parametrize("size", [8, 9])
-def test_a_last_batch_with_as_many_samples_as_the_model_has_arguments_holds_samples(size):
-    batches = [(tuple(RAGGED[cut]), tuple(TAGS[cut])) for cut in (slice(size), slice(size, None))]
-    np.testing.assert_equal(
-        trained(batches, None, "every_step", batch_size=None),
-        trained(RAGGED, TAGS, "every_step", batch_size=size, shuffle=False),
-    )
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("form", [tuple, list])
+def test_a_list_as_validation_holds_batches_however_many(form, count):
+    batches, rows = [form(batch) for batch in BATCHES[:count]], slice(4 * count)
+    expected = fit(network(), X, Y, validation=(X[rows], Y[rows])).validation_loss
+    assert fit(network(), X, Y, validation=batches).validation_loss == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(
-    "batches",
-    [
-        [pad(RAGGED[:5]), pad(RAGGED[5:8]), pad(RAGGED[8:])],  # the last has no padding
-        [pad(RAGGED, np.nan)],
-        [[part.tolist() for part in pad(RAGGED, 7)]],
-        [(X, 1 + np.arange(10) % 3)],  # the padding holds anything
-    ],
-)
-def test_predict_does_not_take_lengths_for_targets(batches):
-    with pytest.raises(ValueError, match=r"\(x, None, lengths\)"):
-        predict(network(), iter(batches))
-    expected = [predict(network(), x, lengths=lengths) for x, lengths in batches]
-    outputs = predict(network(), ((x, None, lengths) for x, lengths in batches))
-    np.testing.assert_allclose(outputs, np.concatenate(expected), atol=1e-6)
-
-
-@pytest.mark.parametrize("y", [Y, np.arange(10) % 4, np.full(10, 3), X[:, 0, 0], X, None])
+@pytest.mark.parametrize("y", [Y, 1 + np.arange(10) % 3, np.full(10, 3), X[:, 0, 0], X, None])
 def test_predict_ignores_targets(y):
     np.testing.assert_equal(predict(network(), iter([(X, y)])), predict(network(), X))
 
@@ -266,6 +249,7 @@ def test_batches_of_different_widths_need_no_lengths():
     assert [*history.validation_loss, *history.metric] == pytest.approx([expected] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 4])
 def test_a_dataloader_with_two_inputs(size):
     torch = pytest.importorskip("torch")

@@ -1,24 +1,26 @@
 """Running a model over a data set without training it."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ... import arguments
 from ...autograd import Array, data_of, no_grad
-from ...autograd.trees import leaves, map_leaves, unflatten
-from ...loop.controls import mask_of
+from ...autograd.trees import map_leaves
 from ...nn import Module
 from ...nn.module import mode
-from ..data import Batch, Ragged, Samples, is_lazy
+from ..data import Batch, Ragged, is_lazy, spans, unclear_outputs
 from .calling import Criterion, blas_threads_for, forward
 from .sources import Stored, Stream
 
 
-def predict(model: Module, x: Any, *, lengths: Any = None, batch_size: int = 256) -> Any:
+def predict(
+    model: Module, x: Any, *, lengths: Any = None, per_step: Any = None, batch_size: int = 256
+) -> Any:
     """The model's outputs for `x`, in eval mode and without gradients.
 
     Args:
@@ -28,6 +30,8 @@ def predict(model: Module, x: Any, *, lengths: Any = None, batch_size: int = 256
             dict of those, as for `fit`. Or an iterable of batches, such as a `DataLoader`. A batch
             is an array, a dict, `(x,)`, `(x, y)` or `(x, y, lengths)`. Its `y` may be None.
         lengths: The real length of each row of a padded `x`.
+        per_step: Whether the output has an entry for each step, or a tuple or dict with that for
+            each output. It is needed only where neither the model's class nor the shapes tell.
         batch_size: How many sequences run at a time.
 
     Returns:
@@ -41,15 +45,23 @@ def predict(model: Module, x: Any, *, lengths: Any = None, batch_size: int = 256
         ```
     """
     batch_size = arguments.size("batch_size", batch_size)
+    source: Stored | Stream
     if isinstance(x, Iterable) and not hasattr(x, "__getitem__") and not hasattr(x, "__array__"):
         if lengths is not None:
             raise ValueError("with an iterable of batches, put lengths in each: (x, None, lengths)")
-        return _predict_stream(Stream(model, None, _without_targets(x), "x"))
-    source = Stored(model, None, list(x) if is_lazy(x) else x, None, lengths, size=batch_size)
-    samples = source.samples
-    steps = None if isinstance(samples.first, Ragged) else samples.steps
+        source = Stream(model, None, map(_without_target, x), "x", None)
+    else:
+        source = Stored(model, None, list(x) if is_lazy(x) else x, None, lengths, size=batch_size)
     with _evaluating(model):
-        return _join(_outputs(source), source.per_step, len(samples), steps)
+        batches, outputs = zip(*_outputs(source), strict=True)
+    widths = {None if batch.ragged else batch.steps for batch in batches}
+    if isinstance(source, Stored) and None not in widths:
+        widths = {source.samples.steps}
+    join = partial(_join, batches, widths.pop() if len(widths) == 1 else None)
+    if isinstance(per_step, tuple | dict):
+        return map_leaves(join, per_step, *outputs)
+    per_step = source.per_step if per_step is None else arguments.flag("per_step", per_step)
+    return map_leaves(partial(join, per_step), *outputs)
 
 
 @contextmanager
@@ -64,80 +76,49 @@ def _outputs(source: Stored | Stream) -> Iterator[tuple[Batch, Any]]:
         yield batch._replace(x=None), forward(source.model, batch)
 
 
-def _predict_stream(source: Stream) -> Any:
-    with _evaluating(source.model):
-        results = list(_outputs(source))
-    size = sum(batch.size for batch, _ in results)
-    widths = {None if batch.ragged else batch.steps for batch, _ in results}
-    return _join(results, source.per_step, size, widths.pop() if len(widths) == 1 else None)
-
-
-def _without_targets(batches: Iterable[Any]) -> Iterator[Any]:
-    """Each batch as `(x, None, lengths)`. Refuses `(x, lengths)`, which would run on padding."""
-    like_lengths: set[bool | None] = set()
-    for batch in batches:
-        parts = batch if isinstance(batch, tuple | list) else (batch,)
-        if len(parts) not in (1, 2, 3):
-            raise TypeError(
-                "each batch of x must be an array, a dict, (x,), (x, y) or (x, y, lengths), but "
-                f"one has {len(parts)} entries. Pass a list of sequences as (sequences,)."
-            )
-        x, y, lengths = (*parts, None, None)[:3]
-        if False not in like_lengths:
-            like_lengths.add(len(parts) == 2 and _looks_like_lengths(x, y))
-        yield [x, None, lengths] if isinstance(parts, list) else (x, None, lengths)
-    if like_lengths - {None} == {True}:
-        raise ValueError(
-            "the batches of x look like (x, lengths), but the second entry of a batch is its "
-            "target. Pass (x, None, lengths) or, if those are targets, (x, y, None)."
+def _without_target(batch: Any) -> Any:
+    """A batch as `(x, None, lengths)`."""
+    parts = batch if isinstance(batch, tuple | list) else (batch,)
+    if len(parts) not in (1, 2, 3):
+        raise TypeError(
+            "each batch of x must be an array, a dict, (x,), (x, y) or (x, y, lengths), but "
+            f"one has {len(parts)} entries. Pass a list of sequences as (sequences,)."
         )
+    x, _, lengths = (*parts, None, None)[:3]
+    return [x, None, lengths] if isinstance(parts, list) else (x, None, lengths)
 
 
-def _looks_like_lengths(x: Any, y: Any) -> bool | None:
-    """Whether `y` seems to hold the lengths of the rows of `x`. None if it would pad no row.
+def _join(batches: Sequence[Batch], steps: int | None, per_step: bool | None, *outputs: Any) -> Any:
+    """One output of all batches, in the data's order.
 
-    Class labels start at 0, and what follows the step that a label happens to name is not constant.
+    If it is per step, it is padded to `steps` or, if that is None, is a list of arrays.
     """
-    try:
-        x = Samples(x).first
-        real = mask_of(y, len(x), x.shape[1])
-    except (IndexError, TypeError, ValueError):  # x has no time axis, or y cannot be lengths
-        return False
-    if isinstance(x, Ragged):
-        return False
-    if real.all():
-        return None
-    has_no_empty_row_or_step = real.any(axis=0).all() and real.any(axis=1).all()
-    return bool(has_no_empty_row_or_step) or len(np.unique(x[~real])) == 1
-
-
-def _join(results: Iterable[tuple[Batch, Any]], per_step: Any, size: int, steps: int | None) -> Any:
-    """The outputs of all batches, in the data's order.
-
-    Per-step outputs are padded to `steps` or, if that is None, are a list of arrays.
-    """
-    joined: list[Any] = []
-    for batch, output in results:
-        for number, part in enumerate(map(data_of, leaves(output))):
-            timed = bool(per_step) and per_step[number % len(per_step)]  # one flag may serve all
-            if part.shape[: 1 + timed] != (batch.size, batch.steps)[: 1 + timed]:
-                raise ValueError(
-                    f"the model must return one output for each {'step' if timed else 'sequence'}, "
-                    f"batch first, but for {batch.size} sequences of {batch.steps} steps it "
-                    f"returned {part.shape}"
-                )
-            if number == len(joined):
-                shape: Any = (size, steps, *part.shape[2:]) if timed else (size, *part.shape[1:])
-                joined.append([None] * size if None in shape else np.zeros(shape, part.dtype))
-            if not timed:
-                joined[number][batch.rows] = part
-                continue
-            for row, one, length in zip(batch.rows, part, batch.real_steps(), strict=True):
-                if steps is None:
-                    joined[number][row] = one[:length].copy()
-                else:
-                    joined[number][row, :length] = one[:length]
-    return unflatten(output, joined)
+    pairs = [(batch, data_of(output)) for batch, output in zip(batches, outputs, strict=True)]
+    as_long_as_time = [spans(part.shape, batch.real_steps(), batch.steps) for batch, part in pairs]
+    first, size = pairs[0][1], sum(batch.size for batch in batches)
+    if per_step is None:
+        per_step = any(part.shape[1:2] != first.shape[1:2] for _, part in pairs)
+        is_padded = any((batch.real_steps() < batch.steps).any() for batch in batches)
+        if is_padded and all(as_long_as_time) and not per_step:
+            raise unclear_outputs(f"an output has shape {first.shape}")
+    shape: Any = (size, steps, *first.shape[2:]) if per_step else (size, *first.shape[1:])
+    joined: Any = [None] * size if None in shape else np.zeros(shape, first.dtype)
+    for (batch, part), has_steps in zip(pairs, as_long_as_time, strict=True):
+        if part.shape[:1] != (batch.size,) or (per_step and not has_steps):
+            raise ValueError(
+                f"the model must return one output for each {'step' if per_step else 'sequence'}, "
+                f"batch first, but for {batch.size} sequences of {batch.steps} steps it "
+                f"returned {part.shape}"
+            )
+        if not per_step:
+            joined[batch.rows] = part
+            continue
+        for row, one, length in zip(batch.rows, part, batch.real_steps(), strict=True):
+            if steps is None:
+                joined[row] = one[:length].copy()
+            else:
+                joined[row, :length] = one[:length]
+    return joined
 
 
 def evaluate(
@@ -179,15 +160,6 @@ def _as_one_batch(results: list[tuple[Batch, Any]]) -> tuple[Any, Batch]:
         label_lengths=map_leaves(joined, *(batch.label_lengths for batch in batches)),
         rows=np.arange(len(order)),
         steps=steps,
+        per_step=batches[-1].per_step,  # the source knew most by then
     )
     return map_leaves(joined, *outputs), whole
-
-
-def check_first_sample(source: Stored, loss: Criterion, metric: Criterion | None) -> None:
-    """Run one sample, so that data of the wrong shape fails now and not after an epoch."""
-    with _evaluating(source.model), np.errstate(all="ignore"):
-        batch = source.samples.batch(np.arange(1))
-        output = forward(source.model, batch)
-        loss(output, batch)
-        if metric is not None:
-            metric.keywords_for(map_leaves(data_of, output), batch)

@@ -16,9 +16,7 @@ from ...nn import Module
 from ...nn.module import mode
 from ..optim import Adam, Optimizer
 from ..schedules import Schedule
-from ..snapshots import go_back
 from .calling import Criterion, Measure, blas_threads_for
-from .evaluation import check_first_sample
 from .run import History, Run
 from .sources import Stored, Stream
 from .update import Update
@@ -34,6 +32,7 @@ def fit(
     epochs: int = 10,
     batch_size: int | None = None,
     lengths: Any = None,
+    per_step: bool | None = None,
     sample_weight: Any = None,
     validation: Any = None,
     metric: Measure | None = None,
@@ -63,8 +62,11 @@ def fit(
         epochs: Passes over the data in all, including those that a resumed run has already made.
         batch_size: Sequences in each update; 32 by default.
         lengths: The real length of each row of a padded `x`.
+        per_step: Whether the model has an output for each step, so that the loss must leave out the
+            padding. It is needed only where neither the model's class nor the shapes tell.
         sample_weight: How much each sequence, or each step, counts in the loss.
-        validation: `(x, y)`, `(x, y, lengths)` or an iterable of batches, measured each epoch.
+        validation: A tuple `(x, y)` or `(x, y, lengths)`, or else an iterable of batches. It is
+            measured after each epoch.
         metric: A second measure of the validation data, such as `accuracy`.
         clip: The largest gradient norm, or None for no clipping.
         schedule: Maps the time, in epochs, to a factor on every learning rate.
@@ -96,33 +98,36 @@ def fit(
     size = 32 if batch_size is None else arguments.size("batch_size", batch_size)
     criterion = Criterion("loss", loss)
     score = None if metric is None else Criterion("metric", metric)
+    per_step = None if per_step is None else arguments.flag("per_step", per_step)
     source: Stored | Stream
     if y is None:
-        source = _stream(model, criterion, x, "x", epochs)
+        source = Stream(model, criterion, x, "x", per_step, epochs)
         given = {"batch_size": batch_size, "lengths": lengths, "sample_weight": sample_weight}
         _check_options_for_batches(source, schedule, given | {"shuffle": shuffle or None})
     else:
         shuffle = shuffle is None or arguments.flag("shuffle", shuffle)
-        source = Stored(model, criterion, x, y, lengths, sample_weight, size=size, shuffle=shuffle)
+        data = x, y, lengths, sample_weight
+        source = Stored(model, criterion, *data, size=size, shuffle=shuffle, per_step=per_step)
     if validation is None and (metric is not None or patience is not None):
         raise ValueError("metric and patience need validation data: pass validation=(x, y)")
-    held_out = _validation_source(model, criterion, validation, size, epochs)
-    if isinstance(held_out, Stored):
-        check_first_sample(held_out, criterion, score)
+    held_out = _validation_source(source, validation, score, size, epochs)
     used = Adam(model.parameters()) if optimizer is None else optimizer
     update = Update(model, used, criterion, clip, truncate)
     run = Run(model, used, keep_best=patience is not None)
     if checkpoint is not None:
         run.use_checkpoint(checkpoint, source, own_optimizer=optimizer is not None)
         run.check_best(held_out, criterion)
+    run.warn_of_other_objects()
     history, shown = run.history, _Progress(progress, run, source, epochs)
 
     with closing(shown.bar), _deferred_interrupt() as interrupts:
         while run.epoch < epochs and not (history.stopped or run.waited >= limit):
-            with mode(model, training=True, shared=True), blas_threads_for(model):
-                finished = _train_epoch(run, source, update, schedule, shown, interrupts)
+            with run.training():
+                with mode(model, training=True, shared=True), blas_threads_for(model):
+                    finished = _train_epoch(run, source, update, schedule, shown, interrupts)
+                if finished:
+                    run.end_epoch(held_out, criterion, score)
             if finished:
-                run.end_epoch(held_out, criterion, score)
                 shown.end_epoch()
                 if callback is not None:
                     with mode(model, training=False, shared=True):
@@ -131,14 +136,14 @@ def fit(
             run.save()
             if interrupts:
                 history.stopped = "interrupt"
-                saved = "" if run.path is None else f" The run is saved in {run.path}."
+                saved = "" if checkpoint is None else f" The run is saved in {checkpoint}."
                 shown.bar.write(
                     f"Interrupted. The model keeps what it has learnt.{saved}", sys.stderr
                 )
         if history.stopped is None and run.waited >= limit:
             history.stopped = "patience"
         if run.best is not None:
-            go_back(run.best, model)
+            run.best.restore()
     return history
 
 
@@ -168,15 +173,6 @@ def _train_epoch(
     return True
 
 
-def _stream(model: Module, loss: Criterion, batches: Any, name: str, epochs: int) -> Stream:
-    if isinstance(batches, Iterator) and epochs > 1:
-        raise ValueError(
-            f"{name} is a {type(batches).__name__}, which can be read only once, but epochs is "
-            f"{epochs}. Pass a list, or an object whose __iter__ starts afresh, or epochs=1."
-        )
-    return Stream(model, loss, batches, name)
-
-
 def _check_options_for_batches(source: Stream, schedule: Any, options: dict[str, Any]) -> None:
     for name, value in options.items():
         if value is not None:
@@ -186,21 +182,29 @@ def _check_options_for_batches(source: Stream, schedule: Any, options: dict[str,
 
 
 def _validation_source(
-    model: Module, loss: Criterion, validation: Any, size: int, epochs: int
+    training: Stored | Stream, validation: Any, metric: Criterion | None, size: int, epochs: int
 ) -> Stored | Stream | None:
+    """The validation data, checked now so that a mistake does not cost an epoch."""
     if validation is None:
         return None
-    if isinstance(validation, tuple | list) and len(validation) in (2, 3):
-        holds_batches = type(validation) is list and all(type(v) is tuple for v in validation)
-        if validation[1] is not None and not holds_batches:
-            return Stored(model, loss, *validation, size=size)
+    model, loss, per_step = training.model, training.loss, training.per_step
+    if isinstance(validation, tuple) and len(validation) in (2, 3) and validation[1] is not None:
+        stored = Stored(model, loss, *validation, size=size, per_step=per_step)
+        if isinstance(training, Stored):
+            training.samples.check_features(stored.samples)
+        for measure in filter(None, (loss, metric)):
+            measure.keywords_for(None, next(stored.batches()))
+        return stored
     is_iterable = hasattr(validation, "__iter__") or hasattr(validation, "__getitem__")
     if isinstance(validation, tuple) or hasattr(validation, "__array__") or not is_iterable:
         raise TypeError(
             "validation must be (x, y), (x, y, lengths) or an iterable of batches, "
             f"got {validation!r:.60}"
         )
-    return _stream(model, loss, validation, "validation", epochs)
+    stream = Stream(model, loss, validation, "validation", per_step, epochs)
+    if isinstance(validation, list):
+        next(stream.read())
+    return stream
 
 
 class _Progress:
@@ -212,10 +216,10 @@ class _Progress:
         self.run, self.epochs = run, epochs
         enabled = enabled and sys.stderr is not None
         batches = source.batches_before(run.place)
-        if enabled and (run.epoch or batches):
+        if enabled and run.file and (run.epoch or batches):
             place = f"batch {batches} of epoch {run.epoch + 1}" if batches else f"epoch {run.epoch}"
             rest = "" if run.epoch < epochs else " No epochs are left to train."
-            print(f"Resuming {run.path} after {place}.{rest}", file=sys.stderr)
+            print(f"Resuming {run.file.path} after {place}.{rest}", file=sys.stderr)
         redraws = enabled and (sys.stderr.isatty() or "ipykernel" in type(sys.stderr).__module__)
         self.lines = enabled and not redraws
         total = source.count and epochs * source.count

@@ -1,20 +1,17 @@
-"""How far `fit` has come, and how that is saved and resumed."""
+"""How far `fit` has come, and which epoch was its best."""
 
-import copy
 import math
-import os
-import tempfile
+import warnings
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
-from ...checkpoint import CheckpointError
-from ...checkpoint.archive import identity
-from ...checkpoint.store import restore, save_over
+from ...checkpoint.snapshot import Snapshot
+from ...checkpoint.state import contents_of, held_by, is_left_alone
 from ...nn import Module
 from ...seeding import generator, seeded
-from .. import resume as settings, snapshots
 from ..optim.optimizer import Optimizer
+from ..resume import RunFile, listed
 from .calling import Criterion
 from .evaluation import evaluate
 from .sources import Place, Stored, Stream
@@ -43,10 +40,6 @@ class History:
         return {name: v for name, v in vars(self).items() if isinstance(v, list) and v}
 
 
-#: Defaults for the entries that files of format version 1 lack.
-_SINCE_VERSION_2: Any = {"checksums": [], "fixed": {}, "omitted": {}, "best_random": None}
-
-
 class Run:
     """The progress of one run, which can be saved and resumed."""
 
@@ -56,12 +49,10 @@ class Run:
         self.model, self.optimizer, self.keep_best = model, optimizer, keep_best
         self.history, self.place = History(), Place()
         self.total, self.count = 0.0, 0  # the sum of this epoch's losses, and their number
-        self.best: dict[str, Any] | None = None  # the model at its lowest validation loss
+        self.best: Snapshot | None = None  # the model at its lowest validation loss
         self.best_random: Any = None  # the generator's state when that loss was measured
         self.lowest, self.waited = math.inf, 0  # that loss, and the epochs since
-        self.path: Any = None
-        if keep_best:
-            snapshots.take(model)  # refuse now what cannot be restored, not after an epoch of work
+        self.file: RunFile | None = None
 
     @property
     def epoch(self) -> int:
@@ -69,70 +60,30 @@ class Run:
         return len(self.history.loss)
 
     def use_checkpoint(self, path: Any, source: Stored | Stream, own_optimizer: bool) -> None:
-        """Save to `path` from now on, and resume from it if it exists.
+        """Save to `path` from now on, and resume from it if it exists."""
+        self.file = RunFile(path, self.model, self.optimizer, own_optimizer, source.checksum())
+        saved, self.best = self.file.resume(lambda saved: source.contains(_place_in(saved)))
+        if saved is not None:
+            vars(self).update({name: saved.get(name) for name in self._SAVED})
+            self.history, self.place = History(**saved["history"]), _place_in(saved)
 
-        The optimiser's settings can override the file's only with `own_optimizer`. A caller who
-        leaves the optimiser to `fit` has not asked for any.
-        """
-        model, optimizer = self.model, self.optimizer
-        adjustable = partial(settings.adjustable, model, optimizer if own_optimizer else None)
-        asked = {name: settings.value_at(*place) for name, place in adjustable().items()}
-        # What this call of `fit` was given. The file records it, to compare with the next call.
-        self.given: dict[str, Any] = {"checksum": source.checksum(), "asked": asked}
-        self.given["fixed"] = settings.fixed(model, snapshots.omitted_by_save(model, optimizer))
-        self.path, self.last_seen = path, identity(path)
-        if self.last_seen is None:
-            try:  # fail now, not after an epoch of work
-                tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()
-            except OSError as error:
-                raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-            return
-        extra = restore(path, model, optimizer, True, partial(self._check, source)).extra
-        saved = _SINCE_VERSION_2 | extra["fit"]
-        vars(self).update({name: saved[name] for name in self._SAVED})
-        self.history, self.place = History(**saved["history"]), _place_in(saved)
-        snapshots.put(saved["omitted"], model, optimizer)
-        if saved["latest"] is not None:  # then the file's model is that of the best epoch
-            self.best = snapshots.take(model)
-            snapshots.put(saved["latest"], model, optimizer)
-        self._take_changed_rates(adjustable(), asked, saved["asked"])
-        self.given["asked"] = saved["asked"] | asked
-        self.given["fixed"] |= saved["fixed"]
-
-    def _take_changed_rates(self, places: dict[str, Any], asked: Any, asked_before: Any) -> None:
-        """Set each rate and flag that the caller now asks for differently."""
-        best = self.best or {}
-        for name, (owner, key) in places.items():
-            before = asked_before.get(name, settings.value_at(owner, key))
-            if name not in asked or asked[name] == before:
-                continue
-            if name not in asked_before and owner is self.optimizer and type(before) is int:
-                continue  # an old file does not say what was asked for, and this may be a counter
-            if isinstance(owner, Module) and name in best:
-                if best[name] == asked[name]:
-                    continue  # not a request: an earlier `fit` left the model at its best epoch
-                best[name] = asked[name]
-            settings.set_at(owner, key, asked[name])
-
-    def _check(self, source: Stored | Stream, model: Module, extra: Any) -> None:
-        """Refuse a file, which holds `model` and `extra`, unless it is from this same run."""
-        way_out = "To start a new run, give another path or delete the file"
-        if not isinstance(extra, dict) or "fit" not in extra:
-            raise CheckpointError(f"fit did not write it, so there is no run to resume. {way_out}")
-        saved = _SINCE_VERSION_2 | extra["fit"]
-        if saved["checksum"] != self.given["checksum"]:
-            raise CheckpointError(f"it is from a run on other training data. {way_out}")
-        if not source.contains(_place_in(saved)):
-            raise CheckpointError(f"its place in the epoch does not fit the data. {way_out}")
-        if problem := snapshots.why_not_restorable(saved["omitted"], self.model, self.optimizer):
-            raise CheckpointError(f"{problem}. {way_out}")
-        in_file = settings.fixed(model, saved["omitted"])
-        if found := settings.conflicts(self.model, self.given["fixed"], in_file, saved["fixed"]):
-            raise CheckpointError(
-                "it does not fit, as these settings have changed:\n  "
-                + "".join(f"{line}\n  " for line in found[:20])
-                + f"To resume, build the model with the file's settings. {way_out}"
+    def warn_of_other_objects(self) -> None:
+        """Name the objects whose state neither `patience` nor a checkpoint puts back."""
+        held = contents_of(self.model) if self.keep_best or self.file else {}
+        if self.file:
+            held |= held_by(self.optimizer.state_dict()["settings"], "optimizer")
+        if names := listed(name for name, value in held.items() if is_left_alone(value)):
+            warnings.warn(
+                f"fit neither saves nor puts back what is inside {names}. If training changes "
+                "such an object, make it a Module, or give it state_dict() and load_state_dict(), "
+                "for numbers, strings and arrays.",
+                RuntimeWarning,
+                stacklevel=3,
             )
+
+    def training(self) -> AbstractContextManager[None]:
+        """The `with` block for an epoch, in which the checkpoint learns what training changes."""
+        return self.file.training() if self.file else nullcontext()
 
     def check_best(self, validation: Stored | Stream | None, loss: Criterion) -> None:
         """Forget a resumed run's best epoch, unless its validation loss measures the same again.
@@ -140,7 +91,7 @@ class Run:
         If the loss function or the validation data has changed, old and new losses do not compare.
         """
         if self.best is not None and self.keep_best and validation is not None:
-            with seeded(0) as spare, snapshots.holding(copy.deepcopy(self.best), self.model):
+            with seeded(0) as spare, self.best.held():
                 spare.bit_generator.state = self.best_random or spare.bit_generator.state
                 if math.isclose(evaluate(validation, loss)[0], self.lowest, rel_tol=1e-4):
                     return
@@ -155,7 +106,7 @@ class Run:
             random = generator().bit_generator.state
             value, score = evaluate(validation, loss, metric)
             if self.keep_best and value < self.lowest:
-                self.best, self.best_random = snapshots.take(self.model), random
+                self.best, self.best_random = Snapshot(self.model), random
                 self.lowest, self.waited = value, 0
             elif self.keep_best:
                 self.waited += 1
@@ -167,22 +118,11 @@ class Run:
         self.place.order, self.place.position, self.total, self.count = None, 0, 0.0, 0
 
     def save(self) -> None:
-        """Write the checkpoint, if there is a path.
-
-        With patience, the file's model is that of the best epoch, so that `load` gives what `fit`
-        would leave. The state to resume from is then kept beside it, as `latest`.
-        """
-        if self.path is None:
-            return
-        model, optimizer = self.model, self.optimizer
-        saved = {name: getattr(self, name) for name in self._SAVED} | vars(self.place) | self.given
-        saved["history"] = self.history.curves()
-        saved["latest"] = None if self.best is None else snapshots.take(model)
-        with snapshots.holding(self.best or {}, model):
-            saved["omitted"] = snapshots.omitted_by_save(model, optimizer)
-            contents = model, optimizer, self.epoch, {"fit": saved}
-            self.last_seen = save_over(self.path, self.last_seen, *contents)
+        """Write the checkpoint, if there is one."""
+        if self.file:
+            progress = {name: getattr(self, name) for name in self._SAVED} | vars(self.place)
+            self.file.save(self.epoch, progress | {"history": self.history.curves()}, self.best)
 
 
 def _place_in(saved: dict[str, Any]) -> Place:
-    return Place(saved["position"], saved["order"], list(saved["checksums"]))
+    return Place(saved["position"], saved["order"], list(saved.get("checksums", ())))

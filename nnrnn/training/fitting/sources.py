@@ -5,19 +5,17 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from ...autograd import Array
-from ...autograd.trees import leaves, members
-from ...checkpoint.description import in_library
+from ...autograd.trees import leaves
 from ...nn import Module
 from ...seeding import generator, seeded
-from ..data import TUPLE_HINT, Batch, Samples
-from .calling import Criterion, find_per_step_outputs
+from ..data import TUPLE_HINT, Batch, Ragged, Samples, unclear_outputs
+from .calling import Criterion, known_per_step
 
 
 @dataclass
@@ -33,8 +31,7 @@ class Source:
     """The base of `Stored` and `Stream`. It checks their data against a model and a loss.
 
     Attributes:
-        per_step: For each of the model's outputs, whether it has an entry for each step. Finding
-            that out may take extra forward passes, so it is None until something depends on it.
+        per_step: Whether the model has an output for each step, or None while that is not known.
         count: The number of batches in an epoch, if that is known.
         end: The `Place.position` at the end of an epoch, if that is known.
         stride: How far a full batch moves `Place.position`.
@@ -44,49 +41,28 @@ class Source:
     end: int | None
     stride = 1
 
-    def __init__(self, model: Module, loss: Criterion | None) -> None:
+    def __init__(self, model: Module, loss: Criterion | None, per_step: bool | None) -> None:
         if not isinstance(model, Module):
             raise TypeError(f"model must be an nnrnn Module, got {type(model).__name__}")
         self.model, self.loss = model, loss
-        self.per_step: Any = None
-        self._tuples_hold_samples = False
-
-    @cached_property
-    def _signature(self) -> inspect.Signature:
-        return inspect.signature(self.model.forward)
-
-    def _accepts(self, count: int) -> bool:
-        """Whether the model can be called with `count` positional arguments."""
-        parameters = self._signature.parameters
-        keywords = {name: None for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
-        if "lengths" in list(parameters)[count:]:
-            keywords["lengths"] = None
-        try:
-            self._signature.bind(*[None] * count, **keywords)
-        except TypeError:
-            return False
-        return True
+        self.per_step = known_per_step(model) if per_step is None else per_step
+        self._targets_lack_steps = False
 
     def batches_before(self, place: Place) -> int:
         """How many of this epoch's batches are done at `place`."""
         return math.ceil(place.position / self.stride)
 
-    def _prepare(self, samples: Samples, may_vary_in_length: bool) -> Samples:
-        # With `x = pad(sequences)`, the lengths would reach the model, but not the loss.
-        hides_lengths = (
-            self.loss is not None
-            and self.loss.takes("lengths")
-            and isinstance(samples.x, tuple)
-            and "lengths" in list(self._signature.parameters)[: len(samples.x)]
-        )
-        if self.per_step is None and (may_vary_in_length or hides_lengths):
-            self.per_step = find_per_step_outputs(self.model, samples)
-        if hides_lengths and any(self.per_step):
-            raise ValueError(
-                "the tuple x holds the model's lengths, so the loss would count the padding. Pass "
-                "them apart: as lengths=, or in a batch or validation data as (x, y, lengths)."
-            )
-        if (loss := self.loss) and samples.labels is None and "label_lengths" in loss.keywords:
+    def _samples(self, x: Any, y: Any, lengths: Any = None, weights: Any = None) -> Samples:
+        """The data, ready to be cut into batches for this model and loss."""
+        try:
+            given = x if isinstance(x, tuple) else (x,)
+            filled = inspect.signature(self.model.forward).bind_partial(*given).arguments
+        except TypeError:
+            raise TypeError(
+                f"the model does not take {len(given)} arguments, as many as x holds. {TUPLE_HINT}"
+            ) from None
+        samples, loss = Samples(x, y, lengths, weights), self.loss
+        if loss and samples.labels is None and "label_lengths" in loss.keywords:
             samples.labels = None if isinstance(samples.y, tuple | dict) else samples.y
         elif loss and samples.labels is not None and not loss.takes("label_lengths"):
             raise ValueError(
@@ -94,66 +70,33 @@ class Source:
                 "entry for each step of their input, or a loss that takes label_lengths=, such as "
                 "ctc_loss."
             )
-        samples.match_outputs(self.per_step or [])
+        samples.match_outputs(self._per_step_for(samples))
+        needs_lengths = samples.per_step or samples.labels is not None
+        if "lengths" in filled and needs_lengths and loss and loss.takes("lengths"):
+            raise ValueError(
+                "the tuple x holds the model's lengths, so the loss would count the padding. Pass "
+                "them apart: as lengths=, or in a batch or validation data as (x, y, lengths)."
+            )
         return samples
 
-    def _read_tuples(self, x: Any, y: Any, strict: bool) -> tuple[Any, Any]:
-        """Turn a tuple that can only hold samples, such as `zip(*pairs)` gives, into a list.
-
-        Any other tuple holds several inputs or targets. With `strict`, a tuple that could be read
-        both ways is refused.
-        """
-        # An iterable's last batch may have as few samples as the model has arguments, so it is
-        # read as the earlier batches were.
-        if isinstance(x, tuple) and (self._tuples_hold_samples or not self._accepts(len(x))):
-            # A user's model might take the whole tuple as its one argument.
-            may_be_inputs = not in_library(type(self.model)) and _all_have_length(x, len(x))
-            is_unclear = not self._accepts(1) or not _could_be_sequences(x) or may_be_inputs
-            if is_unclear and not self._tuples_hold_samples:
-                raise TypeError(
-                    f"x is a tuple of {len(x)}, but the model does not take {len(x)} arguments. "
-                    + TUPLE_HINT
-                )
-            self._tuples_hold_samples = True
-            return list(x), list(y) if isinstance(y, tuple) and len(y) == len(x) else y
-        is_several = isinstance(x, tuple) and len(x) > 1
-        if strict and is_several and self._accepts(1) and _could_be_sequences(x):
-            raise TypeError(
-                f"x is a tuple of {len(x)} arrays, and the model could take them as its arguments "
-                "or as samples. For arguments, give forward() no defaults for them. For samples, "
-                "pass list(x)."
-            )
-        if isinstance(y, tuple) and _all_have_length([_first_input(x)], len(y)):
-            if not _all_have_length(y, len(y)):
-                return x, list(y)
-            if strict and _could_be_sequences(y):
-                raise TypeError(
-                    f"y is a tuple of {len(y)} arrays, and there are as many samples. For several "
-                    "targets, pass a dict. For one target a sample, pass list(y)."
-                )
-        return x, y
-
-
-def _first_input(x: Any) -> Any:
-    while isinstance(x, tuple | dict) and x:
-        x = next(iter(members(x)))[1]
-    return x
-
-
-def _all_have_length(parts: Any, length: int) -> bool:
-    return all(
-        getattr(part, "ndim", 1) and isinstance(part, Sized) and len(part) == length
-        for part in parts
-    )
-
-
-def _could_be_sequences(parts: Any) -> bool:
-    """Whether `parts` are arrays whose shapes differ at most along the first axis."""
-    try:
-        shapes = [np.shape(part) for part in parts]
-    except (ValueError, TypeError):  # a part is itself ragged
-        return False
-    return len({shape[1:] for shape in shapes if shape != (0,)}) == 1
+    def _per_step_for(self, samples: Samples) -> bool | None:
+        """`per_step` or, where that is not known, what the form of the targets says."""
+        if self.per_step is not None:
+            return self.per_step
+        if samples.labels is not None:  # the loss gets the lengths in any case
+            return False
+        targets = leaves(samples.y)
+        if any(isinstance(target, Ragged) for target in targets):
+            self.per_step = True
+            return True
+        as_long_as_time = [target.shape for target in targets if samples.spans_time(target)]
+        # One batch with no such target settles it, whatever the lengths of the later ones.
+        self._targets_lack_steps |= not as_long_as_time
+        if self._targets_lack_steps:
+            return None
+        if samples.lengths is not None:
+            raise unclear_outputs(f"y has shape {as_long_as_time[0]}")
+        return True  # with no padding, that only weighs the batch by its steps
 
 
 class Stored(Source):
@@ -170,10 +113,10 @@ class Stored(Source):
         *,
         size: int = 32,
         shuffle: bool = False,
+        per_step: bool | None = None,
     ) -> None:
-        super().__init__(model, loss)
-        samples = Samples(*self._read_tuples(x, y, strict=True), lengths, weights)
-        self.samples = self._prepare(samples, may_vary_in_length=samples.lengths is not None)
+        super().__init__(model, loss, per_step)
+        self.samples = samples = self._samples(x, y, lengths, weights)
         self.stride, self.shuffle = size, shuffle
         self.end, self.count = len(samples), math.ceil(len(samples) / size)
 
@@ -183,9 +126,13 @@ class Stored(Source):
 
     def batches(self) -> Iterator[Batch]:
         """All the data. Sequences of similar length go together, to save padding."""
-        order = np.argsort(self.samples.real_steps(), kind="stable")
-        for start in range(0, len(order) or 1, self.stride):
-            yield self.samples.batch(order[start : start + self.stride])
+        lengths = self.samples.real_steps()
+        order = np.argsort(lengths, kind="stable")
+        starts = set(range(0, len(order), self.stride))
+        if self.loss is None and self.per_step is None:
+            # Batches of two widths show `predict` which outputs have a time axis.
+            starts.add(min(int(np.sum(lengths < lengths.max(initial=0))), self.stride))
+        return map(self.samples.batch, np.split(order, sorted(starts)[1:]))
 
     def rest_of_epoch(self, place: Place, epoch: int) -> Iterator[tuple[Batch, float]]:
         """Each batch after `place`, which advances, and the fraction of the epoch at its middle."""
@@ -213,8 +160,21 @@ class Stream(Source):
         caught_up: Whether the batches from before a resume have been read again.
     """
 
-    def __init__(self, model: Module, loss: Criterion | None, batches: Any, name: str) -> None:
-        super().__init__(model, loss)
+    def __init__(
+        self,
+        model: Module,
+        loss: Criterion | None,
+        batches: Any,
+        name: str,
+        per_step: bool | None,
+        epochs: int = 1,
+    ) -> None:
+        super().__init__(model, loss, per_step)
+        if isinstance(batches, Iterator) and epochs > 1:
+            raise ValueError(
+                f"{name} is a {type(batches).__name__}, which can be read only once, but epochs is "
+                f"{epochs}. Pass a list, or an object whose __iter__ starts afresh, or epochs=1."
+            )
         if hasattr(batches, "__array__") or isinstance(batches, Mapping | str) or batches is None:
             raise TypeError(f"y must hold the targets, unless {name} is an iterable of batches")
         self.iterable, self.name = batches, name
@@ -237,7 +197,8 @@ class Stream(Source):
             if not isinstance(item, tuple | list) or len(item) not in (2, 3):
                 raise TypeError(
                     f"each batch of {self.name} must be (x, y) or (x, y, lengths), but got "
-                    f"{item!r:.60}. If those are samples, pass their targets as y."
+                    f"{item!r:.60}. If those are samples, pass their targets as y, or for "
+                    "validation the tuple (x, y)."
                 )
             x, y, *lengths = _with_tuples(item)
             if np.isscalar(y):
@@ -246,8 +207,7 @@ class Stream(Source):
                     f"the one target {y!s}. If these are pairs of a sequence and its target, take "
                     "them apart: x, y = map(list, zip(*pairs))."
                 )
-            samples = Samples(*self._read_tuples(x, y, strict=False), *lengths)
-            yield self._prepare(samples, may_vary_in_length=True)
+            yield self._samples(x, y, *lengths)
             empty = False
         if empty:
             raise ValueError(

@@ -8,7 +8,7 @@ import numpy as np
 
 from ... import arguments
 from ...autograd import Tensor
-from ...autograd.tape import backpropagate
+from ...autograd.tape import backpropagate, history
 from ...autograd.trees import leaves, named_leaves
 from ...nn import Module, Parameter
 from ..data import Batch
@@ -77,8 +77,8 @@ class Update:
 
     def _check_parameters(self, output: Any, loss: Tensor) -> None:
         """Refuse to leave a parameter untrained by accident."""
-        tape = tape_of(*(part for part in leaves(output) if isinstance(part, Tensor)))
-        read = {t for t in tape if isinstance(t, Parameter) and t.requires_grad}
+        _, sources = history(part for part in leaves(output) if isinstance(part, Tensor))
+        read = {t for t in sources if isinstance(t, Parameter) and t.requires_grad}
         own, given = set(self.model.parameters()), set(self.optimizer.parameters)
         if hidden := read - own - given:
             raise ValueError(
@@ -86,7 +86,7 @@ class Update:
                 "parameters(), as one inside a lambda is not. Make its module an attribute or a "
                 "layer of a Stack, or freeze() it."
             )
-        if read - given and given - own - set(tape_of(loss)):
+        if read - given and given - own - set(history([loss])[1]):
             raise ValueError(
                 "the optimiser lacks some of the model's parameters and holds others that nothing "
                 "reads. If you have replaced a part of the model, make a new optimiser."
@@ -118,16 +118,16 @@ class Update:
 
 def _forward_fault(loss: Tensor) -> str:
     """Name the earliest op whose result is NaN or, if there is none, infinite."""
-    results = [(t.node.number, t.node.name, t.data) for t in tape_of(loss) if t.node]
+    results: list[Any] = history([loss])[0]  # newest first
     for is_bad in (np.isnan, np.isinf):
-        if found := [result[:2] for result in results if is_bad(result[2]).any()]:
-            return f"In the forward pass, it first shows in the result of {min(found)[1]}"
+        if found := [result for result in results if is_bad(result.data).any()]:
+            return f"In the forward pass, it first shows in the result of {found[-1].node.name}"
     return "Look at the loss function"
 
 
 def _backward_fault(loss: Tensor) -> str:
     """Name the ops that turn a finite gradient into one that is not."""
-    tape = [tensor for tensor in tape_of(loss) if tensor.node]
+    tape = history([loss])[0]
     grads = backpropagate([(loss, np.ones_like(loss.data))], retain_graph=True, keep_all=True)
     not_finite = [tensor for tensor, grad in grads.items() if not np.isfinite(grad).all()]
     # The backward pass goes from the newest tensor to the oldest. So the first bad gradient is that
