@@ -82,9 +82,6 @@ def numbers(name: str, value: Any) -> Array:
 
 def cast(name: str, value: Any, dtype: np.dtype) -> Array:
     """`value` as a tensor or an array of `dtype`. A tensor keeps its history."""
-    array = value.data if type(value) is Tensor else value
-    if type(array) is np.ndarray and array.dtype is dtype:  # the usual case
-        return value
     value = numbers(name, value)
     if value.dtype == dtype:
         return value

@@ -35,7 +35,7 @@ from .ops.shapes import broadcast_to, concatenate, flip, reshape, split, stack, 
 from .ops.trigonometry import cos, sin
 from .tape import Backward as Backward
 from .tensor import OPS as OPS, Tensor, data_of, detach, map_tensors, needs_grad as needs_grad
-from .transforms.derivatives import grad, jacobian, vjp
+from .transforms.derivatives import grad, hessian, jacobian, value_and_grad, vjp
 from .transforms.forward import jvp
 
 __all__ = [
@@ -51,6 +51,7 @@ __all__ = [
     "exp",
     "flip",
     "grad",
+    "hessian",
     "jacobian",
     "jvp",
     "layer_norm",
@@ -81,6 +82,7 @@ __all__ = [
     "swapaxes",
     "tanh",
     "transpose",
+    "value_and_grad",
     "vjp",
     "where",
 ]

@@ -14,7 +14,7 @@ from . import hooks
 from .gradients import Array, StandIn, read_only
 from .tape import Backward, Node
 from .tensor import NUMPY, OPS as OPS, Tensor, data_of, needs_grad, wrap
-from .trees import leaves, map_leaves
+from .trees import CONTAINERS, leaves, map_leaves, members, rebuild
 
 #: What a rule returns: its result (a tuple if there are several) and its backward pass.
 ResultAndBackward: TypeAlias = tuple[Any, Backward]
@@ -76,14 +76,14 @@ def op(rule: Rule | None = None, *, numpy: Any = None, built_in: bool = False) -
                 taken_over = arg.intercept(apply, args, kwargs)
                 if taken_over is not NotImplemented:
                     return taken_over
-        if not any(isinstance(arg, Tensor) for arg in args):
+        wanted = list(map(needs_grad, args))
+        recorded = any(wanted)
+        if not recorded and not any(isinstance(arg, Tensor) for arg in args):
             return rule(*map(as_array, args), **kwargs)[0]
 
         # Run the rule on the arrays inside the tensors. A backward pass will read them again later.
-        wanted = list(map(needs_grad, args))
-        recorded = any(wanted)
         arrays = list(map(snapshot if recorded else data_of, map(as_array, args)))
-        options = {key: snapshot(value) for key, value in kwargs.items()} if recorded else kwargs
+        options = snapshot(kwargs) if recorded and kwargs else kwargs
         if takes_wanted:
             options["wanted"] = wanted
         result, backward = checked_rule(*arrays, **options)
@@ -155,14 +155,14 @@ def snapshot(value: Any) -> Any:
         return value.data if value.immutable else snapshot(value.data)
     if isinstance(value, np.ndarray):
         return value.copy("K")
-    if type(value) in (tuple, list):
-        if any(map(needs_grad, value)):
-            raise TypeError(
-                "a tensor inside a tuple or list would get no gradient from this op. "
-                "Pass it as an argument of its own, or join the tensors with np.stack."
-            )
-        return type(value)(map(snapshot, value))
-    return value
+    if not isinstance(value, CONTAINERS):
+        return value
+    if any(needs_grad(member) for _, member in members(value)):
+        raise TypeError(
+            "a tensor inside a tuple, list or dict would get no gradient from this op. "
+            "Pass it as an argument of its own, or join the tensors with np.stack."
+        )
+    return rebuild(value, {key: snapshot(member) for key, member in members(value)})
 
 
 def as_array(value: Any) -> Any:

@@ -145,6 +145,8 @@ def walk(
 
     add([tensor for tensor, _ in seeds], [grad for _, grad in seeds], "the output")
     for node, results in itertools.groupby(path, attrgetter("node")):
+        if node.backward is None:
+            raise _freed(node)
         # Every op that read these results has been visited, so their sums are complete.
         upstream, is_reached = [None] * len(node.results), False
         for tensor in results:
@@ -155,8 +157,6 @@ def walk(
                 upstream[tensor.index], is_reached = read_only(grad), True
         if not is_reached:
             continue
-        if node.backward is None:
-            raise _freed(node)
         backward = node.backward if backward_of is None else backward_of(node)
         grads = backward(*map(or_zeros, upstream, node.results))
         add(node.inputs, node.one_for_each_input(grads), node.name)
@@ -174,9 +174,7 @@ def free(results: Iterable[Tensor]) -> None:
     """Let go of everything that the backward passes of these results' ops needed."""
     for node in map(attrgetter("node"), results):
         node.backward = node.rule = node.options = None
-        node.inputs = node.arrays = ()
-        # Otherwise a final state would keep a whole sequence of outputs alive.
-        node.results = [None] * len(node.results)
+        node.inputs = node.arrays = node.results = ()
 
 
 def _freed(node: Node) -> RuntimeError:

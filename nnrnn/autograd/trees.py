@@ -59,7 +59,10 @@ def leaves(tree: Any) -> list[Any]:
     """The values of `named_leaves`, in the same order."""
     if not isinstance(tree, CONTAINERS):
         return [] if tree is None else [tree]
-    return [leaf for _, member in members(tree) for leaf in leaves(member)]
+    found = []
+    for member in tree.values() if isinstance(tree, dict) else tree[:]:
+        found += leaves(member)
+    return found
 
 
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:

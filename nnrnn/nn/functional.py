@@ -1,18 +1,18 @@
 """`functional_call`: a module as a function of its parameters."""
 
 from collections.abc import Mapping
+from types import MethodType
 from typing import Any
 
+import numpy as np
+
 from .. import arguments
-from ..autograd import Tensor, data_of, detach, needs_grad
-from ..autograd.modes import grad_enabled, grad_mode
-from ..autograd.tape import numbers
-from ..autograd.tensor import wrap
-from ..autograd.transforms.derivatives import read_from_outside
+from ..autograd import OPS, Tensor, data_of, map_tensors, needs_grad
+from ..autograd.tensor import NUMPY, wrap
 from ..autograd.transforms.forward import share_tangent
 from ..autograd.transforms.higher_order import variable
 from ..autograd.trees import Branch, bind, leaves, members, walk
-from .module import Module, Parameter
+from .module import Module, Parameter, replaced
 
 
 def functional_call(
@@ -51,19 +51,21 @@ def functional_call(
     new = {key: _stand_in(name, parameters[name], own[name]) for key, name in names.items()}
     twin = bind(module, {name: new[id(old)] for name, old in own.items() if id(old) in new})
 
-    # A stored function may refer to the module itself, and not to its copy. The tape shows that.
-    start, recording = next(numbers), grad_enabled.get()
-    only_to_check = not recording and _holds_a_function(module)
-    with grad_mode(recording or only_to_check):
-        output = twin(*args, **kwargs)
-    given = {id(value) for value in leaves((args, kwargs))}
-    for tensor in read_from_outside(leaves(output), start):
-        if id(tensor) in names and id(tensor) not in given:
-            raise ValueError(
-                f"the module reads {names[id(tensor)]} through a function or a global variable, "
-                "where it cannot be replaced. Make that function a method, or a module."
-            )
-    return detach(output) if only_to_check else output
+    # A stored function may refer to the module itself, and not to its copy. A parameter that has
+    # been replaced then refuses to be read. A plain array cannot, so it is refused beforehand.
+    arrays = [name for name in parameters if isinstance(own[name], np.ndarray)]
+    if arrays and _holds_a_function(module):
+        raise ValueError(
+            f"{arrays[0]} is a plain array, and the module stores a function that might read it "
+            "where it cannot be replaced. Make that function a method, or a module."
+        )
+    if any(id(value) in names for value in leaves((args, kwargs))):  # an argument keeps its values
+        args, kwargs = map_tensors(lambda t: _stand_in("an argument", t, t), (args, kwargs))
+    token = replaced.set({**replaced.get(), **names})
+    try:
+        return twin(*args, **kwargs)
+    finally:
+        replaced.reset(token)
 
 
 def _stand_in(name: str, value: Any, old: Any) -> Any:
@@ -85,8 +87,10 @@ def _stand_in(name: str, value: Any, old: Any) -> Any:
 
 
 def _holds_a_function(value: Any, above: tuple[int, ...] = ()) -> bool:
+    """Whether there is a callable below `value` that could hold a reference to its arrays."""
     if callable(value) and not isinstance(value, Branch):
-        return True
+        is_method = isinstance(value, MethodType) and id(value.__self__) in above[-1:]
+        return not (is_method or value in (*OPS.values(), *NUMPY))
     if id(value) in above:
         return False
     return any(_holds_a_function(member, (*above, id(value))) for _, member in members(value))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import MethodType
+from types import MappingProxyType, MethodType
 from typing import Any, Self
 
 import numpy as np
@@ -13,11 +13,16 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from .. import compiler
 from ..arguments import flag
-from ..autograd import Tensor, data_of
+from ..autograd import Array, Tensor, data_of
 from ..autograd.trees import Branch, walk
 
 #: Inside `mode`: the `training` flags that this thread alone sees, by the id of their module.
 _private_modes: ContextVar[dict[int, bool] | None] = ContextVar("private_modes", default=None)
+
+#: Inside `functional_call`: the names of the parameters that it has replaced, by their id.
+replaced: ContextVar[Mapping[int, str]] = ContextVar("replaced", default=MappingProxyType({}))
+
+_values: Any = vars(Tensor)["data"]  # the slot that holds a tensor's array
 
 
 class Parameter(Tensor):
@@ -48,6 +53,21 @@ class Parameter(Tensor):
                 "Pass data.real, or a complex dtype."
             )
         super().__init__(values.astype(dtype, copy=False), requires_grad)
+
+    @property
+    def data(self) -> Array:
+        """The values. A module that was given others in their place must not read these."""
+        if id(self) in replaced.get():
+            raise ValueError(
+                f"the module reads {replaced.get()[id(self)]} through a function or a global "
+                "variable, where functional_call cannot replace it. Make that function a method, "
+                "or a module."
+            )
+        return _values.__get__(self)
+
+    @data.setter
+    def data(self, values: Array) -> None:
+        _values.__set__(self, values)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return *super().__reduce__(), vars(self)

@@ -9,12 +9,11 @@ import numpy as np
 from .. import arguments
 from ..autograd import Array, Tensor, data_of
 from ..autograd.modes import grad_mode
-from ..autograd.tape import backpropagate
+from ..autograd.tape import backpropagate, history
 from ..nn import Embedding, Module
 from ..nn.module import mode
 from ..training.data import Batch
 from ..training.fitting.calling import forward
-from ..training.fitting.update import tape_of
 
 
 def influence_matrix(model: Module, x: Any, **sequence_arguments: Any) -> np.ndarray:
@@ -111,11 +110,20 @@ def taping(model: Module) -> Iterator[None]:
 
 
 def _input_of(y: Tensor, batch: Tensor, tables: set[Any]) -> Tensor:
-    """`batch`, or for token ids the first tensor that was read from an embedding's table."""
-    tape = list(tape_of(y))
-    reads = {t.node.number: t for t in tape if t.node and not tables.isdisjoint(t.node.inputs)}
-    if batch in set(tape):
+    """`batch`, or for token ids the tensor that holds their vectors from an embedding's table."""
+    results, leaves = history([y])
+    if batch in set(leaves):
         return batch
-    if not reads:
-        raise ValueError("no gradient reaches x. Token ids need an Embedding")
-    return reads[min(reads)]
+    lookups = [
+        tensor
+        for tensor in results
+        for table in tables.intersection(tensor.node.inputs)  # type: ignore[union-attr]
+        if np.array_equal(tensor.data, table.data.take(batch.data.astype(int), 0, mode="clip"))
+    ]
+    if len(lookups) != 1:
+        raise ValueError(
+            "no gradient reaches x itself, so it must be token ids that one Embedding looks up "
+            f"once, as a whole, but {len(lookups)} lookups of x reach the output. Pass the part of "
+            "the model that comes after the embeddings, with their vectors as x."
+        )
+    return lookups[0]

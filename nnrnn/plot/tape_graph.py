@@ -1,14 +1,14 @@
 """The tape as a Graphviz drawing."""
 
 import json
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from ..autograd import Array, Tensor
 from ..autograd.gradients import conjugated
-from ..autograd.tape import backpropagate
-from ..training.fitting.update import tape_of
+from ..autograd.tape import backpropagate, history
 
 MAX_TENSORS = 2000
 
@@ -31,7 +31,7 @@ def graphviz(loss: Tensor, /, **names: Tensor) -> str:
     """
     if not (isinstance(loss, Tensor) and loss.requires_grad and loss.size == 1):
         raise ValueError(f"loss must be a scalar tensor that needs a gradient, got {loss!r:.99}")
-    numbers = dict(zip(tape_of(loss), range(MAX_TENSORS + 1), strict=False))
+    numbers = {tensor: number for number, tensor in enumerate(chain(*history([loss])))}
     if len(numbers) > MAX_TENSORS:
         raise ValueError(f"the tape has over {MAX_TENSORS} tensors: draw a shorter sequence")
     if any(tensor.node and tensor.node.backward is None for tensor in numbers):

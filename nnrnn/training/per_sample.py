@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .. import blas
-from ..autograd import Array, Backward, Tensor, data_of, needs_grad
+from ..autograd import OPS, Array, Backward, Tensor, broadcast_to, data_of, layer_norm, needs_grad
 from ..autograd.gradients import conjugated, has_nan, or_zeros, own, unbroadcast
 from ..autograd.modes import grad_mode, switched
 from ..autograd.sparse import Sparse
@@ -26,13 +26,16 @@ from ..autograd.trees import leaves, map_leaves, members, rebuild
 from ..checkpoint.description import in_library
 from ..loop.by_row import by_row
 from ..nn import Module
+from ..nn.layers import affine, rms_norm
+from ..nn.native import natively
 from ..recurrent import Cell
 from .data import Batch
 from .fitting.calling import Criterion, Measure, forward
 from .fitting.sources import Stored
 from .losses import binary_cross_entropy, cross_entropy, mse_loss
 
-_ELEMENTWISE = ("nnrnn.autograd.ops.elementwise", "nnrnn.autograd.ops.piecewise")
+# nnrnn's activation functions, which treat each element on its own, as NumPy's ufuncs do.
+_ELEMENTWISE = [OPS[name] for name in ("abs", "exp", "relu", "sigmoid", "softplus", "tanh")]
 
 
 def per_sample_grads(
@@ -130,7 +133,7 @@ def _has_independent_rows(part: Any) -> bool:
     if isinstance(part, np.ufunc):
         return part.signature is None
     if callable(part):
-        return getattr(part, "__module__", None) in _ELEMENTWISE
+        return part in _ELEMENTWISE
     return all(_has_independent_rows(member) for _, member in members(part))
 
 
@@ -204,16 +207,16 @@ def _split(node: Node, dy: Array, grads: list[Array], read: list[int], batch: Ba
     else:
         raise _CannotSplit
     values = [data_of(node.inputs[i]) for i in read]
-    if node.name == "broadcast_to" and dy.shape[1:] == values[0].shape:  # a learnt initial state
+    if node.op is broadcast_to and dy.shape[1:] == values[0].shape:  # a learnt initial state
         return [dy]
     if type(grads[0]) is Sparse and read == [0]:  # an embedding
         (ids,) = grads[0].at
         return [np.stack([Sparse((ids[row],), dy[row]).dense(values[0]) for row in rows])]
-    if node.name not in ("affine", "natively", "layer_norm", "rms_norm"):
+    if node.op not in (affine, natively, layer_norm, rms_norm):
         raise _CannotSplit
     rule: Callable[..., Any] = node.rule  # type: ignore[assignment]
     options = node.options or {}
-    if node.name == "natively":
+    if node.op is natively:
         rule, options = options["function"].rule, {"wanted": options["wanted"]}
     if "wanted" in options:
         options = options | {"wanted": [i in read for i in range(3)]}

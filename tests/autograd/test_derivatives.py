@@ -1,6 +1,7 @@
 """`grad`, `vjp`, `jvp` and `jacobian`, alone and inside one another."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -305,3 +306,23 @@ def test_an_op_that_reads_a_tensor_from_outside_is_refused():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("way", [by_grad, by_jvp, by_jacobian])
+@pytest.mark.parametrize("function", [lambda x: 3 * x, lambda x: x, lambda x: x + np.sign(x)])
+def test_a_constant_derivative_has_a_derivative_of_zero(function, way):
+    x = leaf(2.0)
+    assert grad(way(function, 1.0)(x), [x])[0].item() == 0
+
+
+def test_a_scalar_weight_of_a_loop_has_its_tangent(scan):
+    def total(log_rate):
+        weights = {"rate": np.exp(log_rate)}
+        return scan(lambda x, s, rate: (x * rate, s), np.ones((2, 3)), np.zeros(2), weights=weights)
+
+    assert jvp(total, (0.0,), (1.0,))[1][0].sum() == 6
+
+
+def test_tangents_reach_the_threads_that_a_function_starts():
+    with ThreadPoolExecutor(1) as pool:
+        assert jvp(lambda x: pool.submit(np.square, x).result(), (3.0,), (1.0,))[1] == 6

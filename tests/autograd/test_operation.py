@@ -90,3 +90,23 @@ def test_vjp_has_a_tape_of_its_own_that_can_be_read_again():
     assert (square, one) == (9, 1)
     assert backward(1.0, 1.0) == [6, None]
     assert backward(2.0, 1.0) == [12, None]
+
+
+def test_an_argument_can_take_a_call_over_or_decline():
+    class Spy(Tensor):
+        def intercept(self, op, args, kwargs):
+            return NotImplemented if op.built_in else (op, len(args), kwargs)
+
+    assert scaled(2.0, Spy(1.0), shift=3) == (scaled, 2, {"shift": 3})
+    assert (2 * Spy(4.0)).item() == 8
+
+
+def test_a_tensor_inside_a_dict_is_refused_and_an_array_there_is_a_snapshot():
+    times = op(lambda x, by: (x * by["k"], lambda dy: dy * by["k"]))
+    x, factor = leaf(1.0), np.array(2.0)
+    with pytest.raises(TypeError, match="inside a tuple, list or dict"):
+        times(x, {"k": leaf(2.0)})
+    y = times(x, {"k": factor})
+    factor[...] = 0
+    y.backward()
+    assert x.grad == 2

@@ -124,3 +124,44 @@ def test_bad_input_is_refused():
         functional_call(layer, layer.parameters(), X)
     with pytest.raises(TypeError, match="must be a Module"):
         functional_call(np.tanh, {}, X)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda layer, x: layer(x)[0],
+        lambda layer, x: x * layer.cell.bias.data[0],
+        lambda layer, x: x * nnrnn.detach(layer.cell.bias).sum(),
+        lambda layer, x: x * (layer.cell.bias > 0).sum(),
+    ],
+)
+def test_a_frozen_parameter_that_is_read_from_outside_in_any_way_is_refused(read):
+    class Model(nnrnn.Module):
+        def forward(self, x):
+            return read(layer, x)
+
+    model = Model()
+    model.layer = layer = nnrnn.Recurrent(nnrnn.RNNCell(2, 2)).freeze()
+    with pytest.raises(ValueError, match=r"reads layer\.cell\.bias through"):
+        functional_call(model, {"layer.cell.bias": np.ones(2)}, X)
+    assert model(X).shape == X.shape
+
+
+def test_a_replaced_parameter_may_be_an_argument_and_keeps_its_values_there():
+    layer = Linear(2, 2, bias=False)
+    y = functional_call(layer, {"weight": np.eye(2, dtype=np.float32)}, layer.weight)
+    y.sum().backward()
+    np.testing.assert_array_equal([y.data, layer.weight.grad], [layer.weight.data, np.ones((2, 2))])
+
+
+def test_a_plain_array_is_replaced_unless_a_stored_function_could_read_it():
+    class Model(nnrnn.Module):
+        def forward(self, x):
+            return self.act(x * self.scale)
+
+    model = Model()
+    model.scale, model.act = np.ones(1), np.negative
+    assert functional_call(model, {"scale": [2.0]}, 3.0) == -6
+    model.act = lambda x: x * model.scale
+    with pytest.raises(ValueError, match="plain array"):
+        functional_call(model, {"scale": [2.0]}, 3.0)

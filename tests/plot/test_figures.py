@@ -289,3 +289,22 @@ def test_gates_refuses_a_row_outside_the_batch():
 def test_an_epoch_without_validation_does_not_change_the_scale():
     history = History(loss=[1.0, 0.01], validation_loss=[np.nan, 0.02])
     assert plot.training_curves(history).get_yscale() == "log"
+
+
+class TwoTables(nnrnn.Module):
+    def __init__(self):
+        self.tokens, self.places = nnrnn.Embedding(9, 3), nnrnn.Embedding(9, 3)
+        self.layer = nnrnn.GRU(3, 4)
+
+    def forward(self, ids):
+        places = self.places(np.broadcast_to(np.arange(ids.shape[1]), ids.shape))
+        return self.layer(2 * self.tokens(ids) + places)[0]
+
+
+def test_the_influence_of_tokens_is_that_of_their_own_vectors_or_is_refused():
+    model, ids = TwoTables(), np.array([3, 1, 4, 1])
+    vectors = 2 * model.tokens.weight.data[ids] + model.places.weight.data[:4]
+    expected = 2 * nnrnn.plot.influence_matrix(model.layer, vectors)
+    np.testing.assert_allclose(nnrnn.plot.influence_matrix(model, ids), expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="2 lookups"):
+        nnrnn.plot.influence_matrix(model, np.arange(4))

@@ -1,4 +1,5 @@
 import copy
+import functools
 import math
 import pickle
 
@@ -381,3 +382,25 @@ def test_an_update_that_is_lost_is_noticed_after_a_first_gradient_of_zero():
     parameter.grad = np.ones_like(parameter.data)
     with pytest.raises(TypeError, match="returned nothing"):
         optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("base", "name"), [(optim.Adam, "alpha"), (optim.Adam, "momentum"), (optim.SGD, "betas")]
+)
+def test_a_subclass_may_give_any_other_name_a_meaning_of_its_own(base, name):
+    class Own(base):
+        def __init__(self, parameters):
+            setattr(self, name, 5.0)
+            super().__init__(parameters, lr=0.5)
+
+    parameter = with_gradient(1)
+    optimizer = Own([{"params": [parameter], name: 7.0}])
+    optimizer.step()
+    assert (getattr(optimizer, name), parameter.item()) == pytest.approx((5, 0.5))
+
+
+def test_an_update_is_the_users_whatever_names_it_carries():
+    update = functools.wraps(optim.SGD.update)(lambda self, grad, step, velocity: grad / 4)
+    parameter = with_gradient(1)
+    type("Own", (optim.SGD,), {"update": update})([parameter], 0.1).step()
+    assert parameter.item() == 0.75

@@ -1,7 +1,8 @@
-"""Reverse-mode derivatives of whole functions: `grad`, `vjp` and `jacobian`."""
+"""Derivatives by reverse mode: `grad`, `value_and_grad`, `vjp`, `jacobian` and `hessian`."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,7 +14,8 @@ from ..modes import grad_enabled, grad_mode
 from ..operation import as_array, attach
 from ..tape import history, numbers, walk
 from ..tensor import Tensor, data_of, needs_grad, seed_for, wrap
-from .forward import as_results, differentiable, inexact, innermost, probe
+from ..trees import leaves, named_leaves, unflatten
+from .forward import as_results, differentiable, inexact, innermost, numbers_as_array, probe
 from .guard import settled
 from .higher_order import NoSuchDerivative, age, gradients, variable
 
@@ -60,6 +62,66 @@ def grad(output: Tensor, inputs: Iterable[Tensor], create_graph: bool = False) -
         grads = map(or_zeros, found, map(data_of, inputs))
         results = as_results([conjugated(grad) for grad in grads], given_tensors=True)
         return list(map(differentiable, results)) if create_graph else results
+
+
+def value_and_grad(function: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
+    """A function that gives `function(x, *args)`, and its gradient with respect to `x`.
+
+    `x` is an array or a number, or nested tuples, lists and dicts of them. Its gradient has the
+    same form. Arrays in give arrays out, also if `function` reads a model's parameters. Given a
+    tensor, or inside another derivative, the results are tensors that can be differentiated.
+
+    Args:
+        function: Takes tensors in place of the arrays in `x`, and returns one real number.
+
+    Example:
+        ```python
+        value, gradient = nnrnn.value_and_grad(lambda x, a: a * x @ x)(np.ones(2), 3.0)
+        assert (value, gradient.tolist()) == (6.0, [6.0, 6.0])
+        ```
+    """
+    if not callable(function):
+        raise TypeError(f"value_and_grad takes a function, but got a {type(function).__name__}")
+
+    @functools.wraps(function, updated=())
+    def with_gradient(x: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        start, x = next(numbers), numbers_as_array(x)
+        points = [variable(inexact(leaf, name)) for name, leaf in named_leaves(x, "x")]
+        with grad_mode(True):
+            y = _one_number(function(unflatten(x, points), *args, **kwargs))
+        given = leaves((x, args, kwargs))
+        record = _is_differentiated(y, given, start)
+        seeds = [(y, np.ones(y.shape, y.dtype))] if y.requires_grad else []
+        grads = map(or_zeros, gradients(seeds, points, record), map(data_of, points))
+        value, *grads = as_results(
+            [y if record else y.data, *map(conjugated, grads)],
+            any(isinstance(leaf, Tensor) for leaf in given),
+        )
+        return value, unflatten(x, map(differentiable, grads) if record else grads)
+
+    return with_gradient
+
+
+def _one_number(y: Any) -> Tensor:
+    """What a function returned, as a tensor with no axes."""
+    if not (hasattr(y, "shape") or np.isscalar(y)) or np.size(y) != 1:
+        got = f"shape {y.shape}" if hasattr(y, "shape") else f"a {type(y).__name__}"
+        raise TypeError(f"function must return one number, such as a sum, but returned {got}")
+    if is_complex(y):
+        raise TypeError("function must return a real number. Take its .real, or its abs().")
+    y = y if isinstance(y, Tensor) else wrap(inexact(y, "the function's result"))
+    return y.reshape(()) if y.shape else y
+
+
+def _is_differentiated(result: Any, given: Sequence[Any], start: int) -> bool:
+    """Whether a function's `result` has to stay on the tape.
+
+    It does if it depends on a tensor among its `given` arguments, or on one from outside that an
+    op or another derivative made. A parameter that the function merely reads counts as constant.
+    """
+    outside = read_from_outside([result], start) if grad_enabled.get() else []
+    is_inside_another = innermost(outside) is not None or any(t.immutable for t in outside)
+    return is_inside_another or any(map(needs_grad, given))
 
 
 def vjp(
@@ -168,7 +230,7 @@ def jacobian(function: Callable[[Tensor], Any], x: Any) -> Any:
             f"function must return one array, but returned a {type(y).__name__}. "
             "Pick one part, as in `lambda x: layer(x)[0]`, or join them with np.concatenate."
         )
-    y = y if isinstance(y, Tensor) else Tensor(y)
+    y = y if isinstance(y, Tensor) else wrap(inexact(y, "the function's result"))
     if is_complex(point) or is_complex(y):
         raise TypeError(
             f"jacobian needs real values, but x is {point.dtype} and the output is {y.dtype}. "
@@ -200,6 +262,31 @@ def jacobian(function: Callable[[Tensor], Any], x: Any) -> Any:
         rule=lambda *_, wanted: (None, lambda dmatrix: backward(dmatrix, record=True)),
         arrays=[tensor.data for tensor in outside],
     )[0]
+
+
+def hessian(function: Callable[[Tensor], Any], x: Any) -> Any:
+    """The second derivatives of `function(x)`, with shape `x.shape + x.shape`.
+
+    It is an array or a tensor as the results of `value_and_grad` are. `function` is called once.
+
+    Args:
+        function: From a real tensor to one real number.
+        x: An array, a tensor or a number.
+
+    Raises:
+        MemoryError: If the Hessian would take more than 2 GiB.
+
+    Example:
+        ```python
+        matrix = nnrnn.hessian(lambda x: x[0] ** 2 * x[1], [1.0, 3.0])
+        assert matrix.tolist() == [[6.0, 2.0], [2.0, 0.0]]
+        ```
+    """
+    start = next(numbers)
+    matrix = jacobian(lambda point: value_and_grad(function)(point)[1], x)
+    if _is_differentiated(matrix, [x], start):
+        return matrix
+    return as_results([data_of(matrix)], isinstance(x, Tensor))[0]
 
 
 def check_size(what: str, shape: Sequence[int], dtype: Any) -> None:

@@ -30,6 +30,7 @@ class SGD(Optimizer):
     """
 
     slots = ("velocity",)
+    _bounds = Optimizer._bounds | {"momentum": 1}
 
     def __init__(
         self,
@@ -68,6 +69,7 @@ class Adam(Optimizer):
     """
 
     slots = ("mean", "mean_square")
+    _bounds = Optimizer._bounds | {"betas": (1, 1), "eps": math.inf}
 
     def __init__(
         self,
@@ -132,6 +134,7 @@ class RMSprop(Optimizer):
     """
 
     slots = ("mean_square", "velocity")
+    _bounds = Optimizer._bounds | {"alpha": 1, "eps": math.inf, "momentum": 1}
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""`Optimizer`: what all update rules share. The rules themselves are in `optim.py`."""
+"""`Optimizer`: what all update rules share. The rules themselves are in `methods.py`."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -7,9 +7,9 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from ... import arguments, compiler
-from ...authorship import is_ours
 from ...autograd import Array, Tensor
 from ...autograd.trees import map_leaves
+from ...checkpoint.store import OPTIMIZERS
 from .gradients import checked_parameters, mark_applied, record_of, with_gradients
 
 #: Tensors, or groups of them such as `{"params": tensors, "lr": 0.1}`.
@@ -18,7 +18,6 @@ Parameters: TypeAlias = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 CHUNK = 2**15  # elements updated at a time, so that the passes of one update stay in the cache
 _CACHE_LINE = 64  # bytes
 _NOT_SETTINGS = ("parameters", "param_groups", "steps", "state", "_packs")
-_UPPER_BOUNDS = dict.fromkeys(["lr", "weight_decay", "eps"], math.inf) | {"momentum": 1, "alpha": 1}
 
 
 class Optimizer:
@@ -41,11 +40,15 @@ class Optimizer:
     #: The names of the arrays kept for each parameter. They start at zero.
     slots: ClassVar[tuple[str, ...]] = ()
 
+    # The settings that this class gives a meaning to, each with the bound that it must stay below.
+    # A subclass's other attributes are its own business, whatever their names.
+    _bounds: ClassVar[dict[str, Any]] = {"lr": math.inf, "weight_decay": math.inf}
+
     def __init__(self, parameters: Parameters, lr: float, weight_decay: float = 0.0) -> None:
         self.param_groups = _checked_groups(parameters)
         self.parameters = [p for group in self.param_groups for p in group["params"]]
-        self.lr: float = _checked_setting("lr", lr)
-        self.weight_decay: float = _checked_setting("weight_decay", weight_decay)
+        self.lr: float = self._checked_setting("lr", lr)
+        self.weight_decay: float = self._checked_setting("weight_decay", weight_decay)
         self.steps = [0] * len(self.parameters)
         self.state: list[dict[str, Array]] = [{} for _ in self.parameters]
         self._packs: list[_Pack] = []
@@ -128,14 +131,23 @@ class Optimizer:
                         f"a parameter group has {name!r}, but the settings of "
                         f"{type(self).__name__} are {sorted(self.state_dict()['settings'])}"
                     )
-                own[name] = _checked_setting(name, value)
+                own[name] = self._checked_setting(name, value)
         return own
 
+    def _checked_setting(self, name: str, value: Any) -> Any:
+        bound = self._bounds.get(name)
+        if isinstance(bound, tuple):
+            if len(value) != len(bound):
+                raise ValueError(f"{name} must be {len(bound)} numbers, but got {value!r}")
+            return tuple(
+                map(arguments.non_negative, [f"each of {name}"] * len(bound), value, bound)
+            )
+        return value if bound is None else arguments.non_negative(name, value, bound)
+
     def _check_settings(self) -> None:
-        for name, value in self.state_dict()["settings"].items():
-            if name in _UPPER_BOUNDS or name == "betas":
-                setattr(self, name, _checked_setting(name, value))
-        if is_ours(type(self)):  # a subclass may not have set all its settings yet
+        for name in self._bounds:
+            setattr(self, name, self._checked_setting(name, getattr(self, name)))
+        if type(self) in OPTIMIZERS.values():  # a subclass may not have set all its settings yet
             for group in self.param_groups:
                 group.update(self._settings_of(group))
 
@@ -238,7 +250,10 @@ class _Pack:
             for name, slot in zip(optimizer.slots, slots, strict=True):
                 slot[...] = optimizer.state[index].get(name, 0)
                 optimizer.state[index][name] = slot
-        self.built_in = is_ours(optimizer.update) and is_ours(optimizer.decay)
+        rules = {
+            getattr(method, "__func__", None) for method in (optimizer.update, optimizer.decay)
+        }
+        self.built_in = any(rules == {kind.update, kind.decay} for kind in OPTIMIZERS.values())
         self.checked = False  # whether a user's `update` has been seen to act on a gradient
         # Native code pays from this size on. NumPy's calls for a parameter cost 2,000 elements.
         large = size + 2000 * len(indices) > 30_000
@@ -331,15 +346,6 @@ def _checked_groups(parameters: Any) -> list[dict[str, Any]]:
     if len(set(members)) < len(members):
         raise ValueError("a parameter is in two groups, as a tied one may be; keep it in one")
     return groups
-
-
-def _checked_setting(name: str, value: Any) -> Any:
-    if name == "betas":
-        first, second = (arguments.non_negative("each of betas", beta, 1) for beta in value)
-        return first, second
-    if name in _UPPER_BOUNDS:
-        return arguments.non_negative(name, value, _UPPER_BOUNDS[name])
-    return value
 
 
 def _copied(tree: Any) -> Any:
