@@ -16,7 +16,7 @@ import nnrnn
 from nnrnn import cli
 from nnrnn.autograd.trees import leaves, map_leaves
 from nnrnn.compiler.run import program
-from nnrnn.loop import step_cache
+from nnrnn.loop.traced import cache
 
 rng = np.random.default_rng(0)
 
@@ -64,7 +64,7 @@ def check_compiled():
     nnrnn.set_threads(2)
     for dtype in map(np.dtype, (np.float32, np.float64)):
         for layout in (None, program.Narrow(vector_bytes // dtype.itemsize, 2)):
-            step_cache._variants.clear()  # a program remembers the layout that it chose
+            cache.forget()  # a program remembers the layout that it chose
             sys.modules["nnrnn.loop.scan"]._recent.clear()  # and `scan` remembers its programs
             with mock.patch.object(program.Program, "choose", return_value=layout) as choose:
                 name = f"every function, {dtype}, {'narrow' if layout else 'wide'}"

@@ -1,6 +1,5 @@
 import functools
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import nnrnn
 from nnrnn.compiler.run import program
-from nnrnn.loop import step_cache
+from nnrnn.loop.traced import cache
 
 settings.register_profile(
     "seeded",
@@ -39,8 +38,7 @@ def use_layout(monkeypatch):
     def use(layout, lanes=4, parts=1):
         choice = program.Narrow(lanes, parts) if layout == "narrow" else None
         monkeypatch.setattr(program.Program, "choose", lambda *_: choice)
-        monkeypatch.setattr(step_cache, "_variants", {})  # programs remember what they chose
-        monkeypatch.setattr(sys.modules["nnrnn.loop.scan"], "_recent", {})  # which holds programs
+        monkeypatch.setattr(cache, "_tables", cache._Tables())  # programs remember what they chose
 
     return use
 

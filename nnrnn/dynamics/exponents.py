@@ -1,6 +1,7 @@
 """Lyapunov exponents: how fast nearby states move apart, or together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +13,8 @@ from ..autograd.numpy_api.norms import euclidean_norm
 from ..autograd.transforms.derivatives import check_size
 from ..autograd.transforms.higher_order import NoSuchDerivative
 from ..loop import scan
-from ..loop.step import Arrays, Result, Step
+from ..loop.run import Options, run_loop
+from ..loop.step import Arrays, Flags, Step
 from ..nn.module import mode
 from ..recurrent import Cell
 from .system import PART_SIZE, System, checked_input, flatten, unflatten
@@ -86,13 +88,13 @@ def _is_jvp_cheaper(compiled: bool, count: int, n: int) -> bool:
 
 def _has_jvp(system: System) -> bool:
     """Whether forward mode gives the Jacobian that the step's backward pass does."""
-    if system.step.has_custom_backward:
+    if system.step.has_backward and not system.step.key:
         return False
     x, _, context, _, weights = system.inputs
     carried = system.state, np.ones_like(system.state)[:, None]
     try:
         first = tuple(part[:, 0] for part in x)
-        _tangent_step(first, carried, system.step, system.layout, weights, context)
+        _tangent_rule(system, system.step.bind(weights), first, carried, context)
     except NoSuchDerivative:
         return False
     return True
@@ -106,7 +108,7 @@ def _renewed(vectors: Array, seed: int) -> Array:
     """Replace the vectors that are zero. The new ones go last, so that the others stay settled."""
     erased_last = np.argsort(~vectors.any(axis=-1, keepdims=True), axis=1, kind="stable")
     vectors = np.take_along_axis(vectors, erased_last, axis=1)
-    fresh = _random_orthonormal(*vectors.shape[1:], seed).astype(vectors.dtype)
+    fresh = _random_orthonormal(vectors.shape[1], vectors.shape[2], seed).astype(vectors.dtype)
     return _orthonormalised(np.where(vectors.any(axis=-1, keepdims=True), vectors, fresh))[1]
 
 
@@ -147,27 +149,23 @@ def _matrix_step(jacobian: Array, vectors: Array) -> tuple[Array, Array]:
 
 def _by_jvp(system: System, vectors: Array) -> tuple[Array, Array, Array]:
     """The results of `_by_jacobians`, from one loop in forward mode that forms no Jacobian."""
-    x, _, context, _, weights = system.inputs
-    growth, (state, vectors) = scan(
-        _tangent_step,
-        x,
-        (system.state, vectors),
-        weights={"step": system.step, "layout": system.layout, "weights": weights},
-        context={"context": context},
-        compile=system.compiled,
-    )
-    return growth, vectors, state
+    cell_step, inputs = system.step, system.inputs._replace(state=(system.state, vectors))
+    key = cell_step.key and (cell_step.key, "with tangents")
+    step = Step(cell_step.name, cell_step.bind, partial(_tangent_rule, system), key=key)
+    flags = Flags(*inputs.x[0].shape[:2])
+    (growth,), (state, vectors) = run_loop(step, inputs, flags, Options(system.compiled))
+    return growth.data, vectors.data, state.data
 
 
-def _tangent_step(
-    x: Arrays, carried: Arrays, step: Step, layout: Sequence[Result], weights: Arrays, context: Any
-) -> tuple[Array, Arrays]:
-    (state, vectors), model = carried, step.with_weights(weights)
-    x = (step.project(model, x[0]), *x[1:])
+def _tangent_rule(system: System, cell: Any, x: Arrays, carried: Arrays, context: Arrays) -> Any:
+    """One step of the state and the vectors. Its output is how much each vector grew."""
+    step, (state, vectors) = system.step, carried
+    assert step.project is not None
+    x = (step.project(cell, x[0]), *x[1:])
 
     def advance(state: Any) -> Any:
-        return flatten(step.call(model, x, unflatten(state, layout), context)[0])
+        return flatten(step.rule(cell, x, unflatten(state, system.layout), context)[0])
 
     results = [jvp(advance, (state,), (vectors[:, i],)) for i in range(vectors.shape[1])]
     growth, vectors = _orthonormalised(np.stack([tangent for _, tangent in results], axis=1))
-    return growth, (results[0][0], vectors)
+    return (results[0][0], vectors, growth), None

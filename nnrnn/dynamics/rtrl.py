@@ -21,7 +21,7 @@ from ..autograd.transforms.higher_order import gradients
 from ..autograd.trees import named_leaves
 from ..recurrent import Cell, State
 from ..recurrent.cell import starting_state
-from ..recurrent.cell_step import view_of
+from ..recurrent.cell_step import weights_of
 from .system import System, checked_input, flatten, require_cell, unflatten
 
 
@@ -89,7 +89,7 @@ class RTRL:
         if reset is not None:
             system, before = self._restarted(system, before, reset)
 
-        weights = view_of(self.cell).weights
+        weights = list(weights_of(self.cell).values())
         numbers = [i for i, w in enumerate(weights) if isinstance(w, Tensor) and w.requires_grad]
         state, jacobian, by_weight = system.linearised(numbers)
         after = {}

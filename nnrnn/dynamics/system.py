@@ -13,16 +13,13 @@ from .. import arguments
 from ..autograd import Array, data_of
 from ..autograd.gradients import or_zeros
 from ..autograd.modes import grad_mode, switched
-from ..autograd.tape import walk
 from ..autograd.transforms.derivatives import check_size
-from ..autograd.transforms.guard import walk_with_guard
-from ..autograd.transforms.higher_order import variable
-from ..loop.by_row import RowTotals, by_row
+from ..autograd.transforms.higher_order import gradients, variable
+from ..loop.by_row import by_row
 from ..loop.run import Options, run_loop
-from ..loop.step import Arrays, Flags, Inputs, Result
+from ..loop.step import Arrays, Flags, Inputs, Result, Step
 from ..recurrent import Cell
 from ..recurrent.cell import as_loop
-from ..recurrent.cell_step import CellStep
 
 #: The most elements in an array of intermediate results. Longer work is done in parts.
 PART_SIZE = 2**19
@@ -83,7 +80,7 @@ class Linearised(NamedTuple):
 class System:
     """A cell's step, and the arrays that it reads. The step outputs all parts of its state."""
 
-    step: CellStep
+    step: Step
     inputs: Inputs
     compiled: bool
 
@@ -91,8 +88,8 @@ class System:
     def of(cls, cell: Cell, x: Array, state: Any, context: Mapping[str, Any] | None) -> System:
         """The system that runs `cell` from `state`, on `x` of shape `(batch, time, features)`."""
         flags, names = Flags(*x.shape[:2]), tuple(cell.state_sizes)
-        step, inputs = as_loop(cell, x, state, flags, None, names, context or {})
-        system = cls(step, inputs.like(map(data_of, inputs.flat())), cell.compiled)
+        step, inputs = as_loop(cell, x, state, flags, cell, names, context or {})
+        system = cls(step.as_step(), inputs.like(map(data_of, inputs.flat())), cell.compiled)
         # A part that starts as real zeros may be complex from the first step on.
         pairs = zip(system.inputs.state, system.during(slice(1)).run()[1], strict=True)
         return system.having(state=tuple(old.astype(new.dtype) for old, new in pairs))
@@ -127,7 +124,7 @@ class System:
     def run(self) -> tuple[Arrays, Arrays]:
         """The parts of the state after every step, and after the last, as tensors."""
         flags = Flags(*self.inputs.x[0].shape[:2])
-        return run_loop(self.step, self.inputs, flags, Options(self.compiled))[:2]
+        return run_loop(self.step, self.inputs, flags, Options(self.compiled))
 
     def linearised(self, weights: Sequence[int] = ()) -> Linearised:
         """One step, and its derivatives with respect to the state and the weights at these indices.
@@ -162,5 +159,5 @@ class System:
             new = flatten(self.at(old).having(weights=tuple(weights)).run()[1])
         seed = np.zeros(new.shape, new.dtype)
         seed[np.arange(len(seed)), elements] = 1
-        totals, _ = walk_with_guard(walk, [(new, seed)], lambda: RowTotals(wanted))
-        return new.data, [or_zeros(totals.sums.get(t), t.data) for t in (old, *wanted)]
+        grads = gradients([(new, seed)], [old, *wanted], record=False, by_row=wanted)
+        return new.data, list(map(or_zeros, grads, [old.data, *map(data_of, wanted)]))

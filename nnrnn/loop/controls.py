@@ -37,18 +37,14 @@ class Controls:
             reset = reset if reset.any() else None
         return cls(mask, reset, None if truncate is None else arguments.size("truncate", truncate))
 
-    def flags(self, batch: int, steps: int) -> Flags:
-        """These arguments as the loop reads them."""
-        return Flags(batch, steps, self.mask, self.reset, self.stops(batch, steps))
-
-    def stops(self, batch: int, steps: int) -> Array:
-        """Where no gradient passes to the step before: at resets, and at `truncate`'s cuts."""
-        if self.truncate is None or self.truncate >= steps:
-            return self.reset
-        mask = np.ones((batch, steps), bool) if self.mask is None else self.mask
-        remaining = np.cumsum(mask[:, ::-1], axis=1)[:, ::-1]  # counting the step itself
-        cut = mask & (remaining % self.truncate == 0) & (remaining < remaining[:, :1])
-        return cut if self.reset is None else cut | self.reset
+    def flags(self, batch: int, length: int) -> Flags:
+        """These arguments as the loop reads them. `truncate` counts back from each row's end."""
+        cut = None
+        if self.truncate is not None and self.truncate < length:
+            mask = np.ones((batch, length), bool) if self.mask is None else self.mask
+            remaining = np.cumsum(mask[:, ::-1], axis=1)[:, ::-1]  # counting the step itself
+            cut = mask & (remaining % self.truncate == 0) & (remaining < remaining[:, :1])
+        return Flags(batch, length, self.mask, self.reset, cut)
 
     def flipped(self) -> Self:
         """The same sequences, read from the other end.

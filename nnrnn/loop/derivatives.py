@@ -15,56 +15,101 @@ import numpy as np
 from ..autograd import Array, Backward, Tensor, data_of, needs_grad, op
 from ..autograd.gradients import or_zeros
 from ..autograd.modes import grad_mode
-from ..autograd.node import Kind, Node
 from ..autograd.ops.shapes import unmask
+from ..autograd.tape import Node
 from ..autograd.tensor import wrap
 from ..autograd.transforms.forward import Level, innermost
 from ..autograd.transforms.higher_order import gradients, variable
-from .step import Arrays, Flags, Inputs, Result, Step, as_constant
-from .step_cache import variants_for
+from .step import Arrays, Flags, Inputs, Loop, Step, as_leaf, gradients_of
+from .traced.cache import Checked, checked
+from .wrappers import like_rows
 
 
 @dataclass
-class Loop:
-    """One call of `run_loop`, for its derivatives to repeat.
+class Derivatives:
+    """The derivatives of one call of `run_loop`.
 
     Attributes:
-        step: The step.
-        results: What each of the step's values looks like.
-        flags: What steers each step.
-        wanted: A flag for each input that needs a gradient.
+        loop: The call.
+        found: What the checks found out about its step.
         run: `run_loop`, on the engine that the call asked for.
+        results: The outputs and the final state that the call gave.
     """
 
-    step: Step
-    results: Sequence[Result]
-    flags: Flags
-    wanted: Inputs
-    run: Callable[[Step, Inputs, Flags], tuple[Arrays, Arrays, Any]]
+    loop: Loop
+    found: Checked
+    run: Callable[..., tuple[Arrays, Arrays]]
+    results: Sequence[Array]
 
     @property
-    def outputs(self) -> Sequence[int]:
-        """Which of the step's values are collected over time."""
-        return self.step.outputs or range(len(self.wanted.state), len(self.results))
+    def wanted(self) -> Inputs:
+        assert self.loop.wanted is not None
+        return self.loop.wanted
+
+    @grad_mode(True)
+    def check_unchanged(self) -> None:
+        """Raise an error unless the step would still compute what it did in the forward pass."""
+        loop = self.loop
+        if loop.step.key is not None:
+            return
+        if self.found.calls is not None:
+            is_same = checked(loop, quiet=True)[1].calls == self.found.calls
+        else:  # it cannot be recorded, so its results must tell
+            leaves = loop.inputs.like(map(as_leaf, loop.inputs.flat(), self.wanted.flat()))
+            y, state = self.run(loop.step, leaves, loop.flags)
+            pairs = zip(y + state, self.results, strict=True)
+            is_same = all(np.allclose(new.data, old, 1e-5, 1e-12, True) for new, old in pairs)
+        if not is_same:
+            raise RuntimeError(
+                f"a variable that {loop.step.name} reads has changed since the forward pass, which "
+                "the backward pass has to repeat. Pass that value in weights."
+            )
+
+    def if_unchanged(self, backward: Backward) -> Backward:
+        """A backward pass that runs the step again, and so must first see that it is the same."""
+
+        def checked_backward(*upstream: Array) -> Any:
+            self.check_unchanged()
+            return backward(*upstream)
+
+        return checked_backward
+
+    def derived(self, call: Callable[[Inputs], Arrays], *details: Hashable) -> Step:
+        """A step whose values `call` computes from the loop's step. `details` tell it apart."""
+        step = (
+            self.loop.step
+        )  # a record shows nothing of how tensors pass through a hand-written one
+        is_known = step.key is not None or (self.found.calls and not step.has_backward)
+        return Step(
+            step.name,
+            bind=lambda weights: weights,
+            rule=lambda weights, x, state, context: (
+                call(Inputs(x, state, context, (), weights)),
+                None,
+            ),
+            key=(self.found, *details) if is_known else None,
+        )
 
     def values(self, now: Inputs) -> list[Any]:
         """The step's values, the new state first, computed by ops from one step's inputs."""
-        step = self.step
-        now = now.like([v if isinstance(v, Tensor) else as_constant(v) for v in now.flat()])
-        model = step.with_weights(now.weights)
-        if step.has_projection:
+        step, results = self.loop.step, self.loop.results
+        now = now.like([v if isinstance(v, Tensor) else as_leaf(v) for v in now.flat()])
+        model = step.bind(now.weights)
+        if step.project:
             now = now._replace(x=(step.project(model, now.x[0]), *now.x[1:]))
-        values = list(_as_op(step, now)(*now.flat())) if step.has_custom_backward else []
-        if len(values) < len(self.results):
-            values += step.call(model, now.x, now.state, now.context)[0][len(values) :]
-        pairs = zip(values, self.results, strict=True)
+        # A user's own backward pass may be a surrogate, and then its derivatives must be too.
+        is_custom = step.has_backward and step.key is None
+        values = list(_as_op(step, now)(*now.flat())) if is_custom else []
+        if len(values) < len(results):
+            values += step.rule(model, now.x, now.state, now.context)[0][len(values) :]
+        pairs = zip(values, results, strict=True)
         return [
             value if value.dtype == dtype else value.astype(dtype) for value, (_, dtype) in pairs
         ]
 
-    def with_tangents(self, inputs: Inputs, arrays: Inputs) -> tuple[Arrays, Arrays]:
+    def with_tangents(self, inputs: Inputs) -> tuple[Arrays, Arrays]:
         """The outputs and the final state inside `jvp`, from one loop that carries tangents too."""
-        level = innermost(inputs.flat())
+        level, arrays, flags = innermost(inputs.flat()), self.loop.inputs, self.loop.flags
         assert level is not None
         primals, tangents = map(inputs.like, level.split_all(inputs.flat()))
         # Any part of the state may come to depend on an input that has a tangent.
@@ -72,26 +117,26 @@ class Loop:
             state=tuple(map(_tangent_or_zeros, tangents.state, arrays.state)),
             start=tuple(map(_tangent_or_zeros, tangents.start, arrays.start)),
         )
-        reset, stop = self.flags.reset, self.flags.stop
-        cuts = () if stop is None or stop is reset else (stop if reset is None else stop & ~reset,)
+        cuts = _present([flags.cut])
+        if cuts and flags.reset is not None:  # `start` keeps its tangent
+            cuts = (flags.cut & ~flags.reset,)
         both = Inputs(
             *[(*own, *_present(more)) for own, more in zip(primals, tangents, strict=True)]
         )
-        step = _TangentStep(self, inputs.like([t is not None for t in tangents.flat()]))
-        step.backward_is_rare = not level.expects_gradient
-        y, state, _ = self.run(step, both._replace(x=both.x + cuts), self.flags)
+        present = inputs.like([tangent is not None for tangent in tangents.flat()])
+        step = self.derived(lambda now: self._tangent_step(now, present), "tangent", present)
+        saves = level.expects_gradient or innermost(both.flat()) is not None
+        y, state = self.run(step, both._replace(x=both.x + cuts), flags, saves=saves)
 
-        count, size = len(self.outputs), len(inputs.state)
+        count, size = len(self.loop.outputs), len(inputs.state)
         values, given = (*y[:count], *state[:size]), iter((*y[count:], *state[size:]))
         sources = [value if needs_grad(value) else None for value in inputs.flat()]
 
-        def backward(*upstream: Array) -> list[Array]:
-            _, on_tensors = self.rule(*arrays.flat(), wanted=self.wanted.flat())
-            return list(map(data_of, on_tensors(*upstream)))
-
         # As any op inside `jvp`, it also goes on the tape, for a gradient that is taken in there.
-        kind, data = Kind(self.step.name, self.rule), [value.data for value in values]
-        node = Node(kind, sources, data, backward, arrays.flat(), {"wanted": ()})
+        self.results = [value.data for value in values]
+        name, given_arrays = self.loop.step.name, arrays.flat()
+        node = Node(name, sources, self.backward, self.results, self.rule, given_arrays)
+        node.options = {"wanted": ()}
         results = [
             wrap(value.data, True, node, index) if _is_inexact(value) else value
             for index, value in enumerate(values)
@@ -100,42 +145,101 @@ class Loop:
         level.label(results, map(_tensor_or_array, values), map(_tensor_or_array, slopes))
         return tuple(results[:count]), tuple(results[count:])
 
+    def _tangent_step(self, both: Inputs, present: Inputs) -> Arrays:
+        """The step together with its tangents. `present` flags the inputs that have one.
+
+        Each kind of input is followed by its tangents, and `x` then by where truncation cuts, if it
+        does. The values are the new state and its tangents, then the outputs and theirs.
+        """
+        present = present._replace(start=())
+        primals: list[Any] = []
+        tangents: list[Any] = []
+        for parts, flags in zip(both, present, strict=True):
+            given = iter(parts[len(flags) :])
+            primals += parts[: len(flags)]
+            tangents += [next(given) if flag else None for flag in flags]
+        slopes = present.like(tangents)
+        for cut in both.x[len(present.x) + sum(present.x) :]:
+            kept = [t if t is None else np.where(like_rows(cut, t), 0, t) for t in slopes.state]
+            slopes = slopes._replace(state=tuple(kept))
+
+        with Level() as level:
+            now = present.like(map(level.join, primals, map(_tensor_or_array, slopes.flat())))
+            with grad_mode(True):
+                values = self.values(now)
+            values, tangents = level.split_all(values)
+        results = []
+        for indices in (range(len(present.state)), self.loop.outputs):
+            results += [values[i] for i in indices]
+            results += _present([_tangent_or_zeros(tangents[i], values[i]) for i in indices])
+        return tuple(results)
+
+    def backward(self, *upstream: Array) -> list[Array]:
+        """The backward pass of a loop that has saved nothing."""
+        _, on_tensors = self.rule(*self.loop.inputs.flat(), wanted=self.wanted.flat())
+        return list(map(data_of, on_tensors(*upstream)))
+
     def rule(self, *values: Any, wanted: Sequence[bool]) -> tuple[None, Backward]:
         """The loop's backward pass, written with ops and loops so that it can be differentiated."""
-        self.step.check_unchanged()
-        loop, count = replace(self, wanted=self.wanted.like(wanted)), len(self.outputs)
-        inputs = self.wanted.like(values)
-        return None, lambda *dys: loop._backward(inputs, dys[:count], dys[count:]).flat()
+        self.check_unchanged()
+        selected = replace(self, loop=self.loop._replace(wanted=self.wanted.like(wanted)))
+        inputs, count = self.wanted.like(values), len(self.loop.outputs)
+        return None, lambda *dys: selected._backward(inputs, dys[:count], dys[count:]).flat()
 
     def _backward(self, inputs: Inputs, dy: Arrays, dfinal: Arrays) -> Inputs:
         """Find each step's old state with one loop, and its gradient with a second, in reverse."""
-        batch, steps, mask, reset, stop = self.flags
-        old = self.run(_OldStateStep(self), inputs, self.flags)[0] if inputs.state else ()
+        batch, length, mask, reset, cut = flags = self.loop.flags
+        old_states = self.derived(self._old_state_step, "old state")
+        old = self.run(old_states, inputs, flags)[0] if inputs.state else ()
         dnew, dinitial = (), _inexact(dfinal)
         if dinitial:
-            streams = (*inputs.x, *old, *_inexact(dy), *_present([stop]))
-            flipped, dinitial, _ = self.run(
-                _ReverseStep(self, stop is not None),
+            stops = _present([reset, cut])
+            streams = (*inputs.x, *old, *_inexact(dy), *stops)
+            flipped, dinitial = self.run(
+                self.derived(lambda now: self._reverse_step(now, len(stops)), "back", len(stops)),
                 inputs._replace(x=tuple(map(_flip, streams)), state=dinitial, start=()),
-                Flags(batch, steps, None if mask is None else _flip(mask)),
+                Flags(batch, length, None if mask is None else _flip(mask)),
             )
             dnew = tuple(map(_flip, flipped))
         grads = self._at_every_step(inputs._replace(state=old), dnew, _inexact(dy))
         remaining = iter(dinitial)
         dstart = [
-            dold if dold is None else np.where(_like(reset, dold), dold, 0).sum(axis=1)
+            dold if dold is None else np.where(like_rows(reset, dold), dold, 0).sum(axis=1)
             for dold in (grads.state if inputs.start else ())
         ]
         dstate = [next(remaining) if _is_inexact(part) else None for part in inputs.state]
         return grads._replace(state=tuple(dstate), start=tuple(dstart))
+
+    def _old_state_step(self, now: Inputs) -> Arrays:
+        """The step, with the state that it began from as its output."""
+        return *self.values(now)[: len(now.state)], *now.state
+
+    def _reverse_step(self, back: Inputs, stops: int) -> Arrays:
+        """One step back, whose state is the gradient of the state. It also outputs that gradient.
+
+        Its `x` is the step's own, the old state, the gradients of the outputs and so many flags
+        that stop a gradient.
+        """
+        first, end = len(self.wanted.x), len(back.x) - stops
+        last = first + len(self.wanted.state)
+        now = back._replace(x=back.x[:first], state=back.x[first:last])
+        wanted = now.like([False] * len(now.flat()))._replace(
+            state=tuple(map(_is_inexact, now.state))
+        )
+        grads = self._pull_back(now, wanted, back.state, back.x[last:end]).state
+        pairs = zip(grads, now.state, strict=True)
+        dold = [or_zeros(grad, data_of(part)) for grad, part in pairs if _is_inexact(part)]
+        for stop in back.x[end:]:
+            dold = [np.where(like_rows(stop, grad), 0, grad) for grad in dold]
+        return *dold, *back.state
 
     def _at_every_step(self, inputs: Inputs, dnew: Arrays, dy: Arrays) -> Inputs:
         """The backward pass of all steps at once, from each old state and new state's gradient.
 
         Rows are independent, so every step of every sequence can be a row of one large batch.
         """
-        batch, steps, mask = self.flags[:3]
-        taken = np.ones((batch, steps), bool) if mask is None else mask
+        batch, length, mask = self.loop.flags[:3]
+        taken = np.ones((batch, length), bool) if mask is None else mask
         owners = np.nonzero(taken)[0]
 
         def as_rows(parts: Arrays) -> Arrays:
@@ -147,23 +251,23 @@ class Loop:
             return tuple(None if part is None else unmask(part, taken) for part in parts)
 
         if not len(owners):
-            return inputs.blank()
+            return inputs.like([None] * len(inputs.flat()))
         context = tuple(part[owners] for part in inputs.context)
         rows = Inputs(as_rows(inputs.x), as_rows(inputs.state), context, (), inputs.weights)
         restarts = self.wanted.start or (False,) * len(inputs.state)
         wanted = self.wanted._replace(state=restarts, start=())
-        grads = self.pull_back(rows, wanted, as_rows(dnew), as_rows(dy))
+        grads = self._pull_back(rows, wanted, as_rows(dnew), as_rows(dy))
         dcontext = tuple(g if g is None else g.sum(axis=1) for g in as_steps(grads.context))
         return Inputs(as_steps(grads.x), as_steps(grads.state), dcontext, (), grads.weights)
 
-    def pull_back(self, now: Inputs, wanted: Inputs, dstate: Arrays, dy: Arrays) -> Inputs:
+    def _pull_back(self, now: Inputs, wanted: Inputs, dstate: Arrays, dy: Arrays) -> Inputs:
         """The `wanted` gradients of one step, from those of the floats in its state and outputs."""
         record = any(map(needs_grad, [*now.flat(), *dstate, *dy]))
         flags = wanted.flat()
         given = [variable(v) if flag else v for v, flag in zip(now.flat(), flags, strict=True)]
         with grad_mode(True):
             values = self.values(now.like(given))
-        read = _inexact([*values[: len(now.state)], *(values[i] for i in self.outputs)])
+        read = _inexact([*values[: len(now.state)], *(values[i] for i in self.loop.outputs)])
         pairs = zip(read, (*dstate, *dy), strict=True)
         seeds = [pair for pair in pairs if isinstance(pair[0], Tensor) and pair[0].requires_grad]
         found = iter(
@@ -172,103 +276,16 @@ class Loop:
         return now.like([next(found) if flag else None for flag in flags])
 
 
-class _DerivedStep(Step):
-    """A step that is computed from the step of a loop. `details` go into its key too."""
-
-    def __init__(self, loop: Loop, details: Hashable = None) -> None:
-        self.loop, self.details = loop, details
-        self.name, self.fingerprint = loop.step.name, loop.step.fingerprint
-        counts = tuple(map(len, loop.wanted))
-        kind: Any = type(self)
-        self.key = loop.step.key and (loop.step.key, kind, counts, details)
-        self.variants = variants_for(self.key)
-
-    def with_weights(self, weights: Arrays) -> Any:
-        return weights
-
-    def check_unchanged(self) -> None:
-        self.loop.step.check_unchanged()
-
-
-class _TangentStep(_DerivedStep):
-    """The step together with its tangents. `details` flags the inputs that have one.
-
-    Each kind of input is followed by its tangents, and `x` then by where truncation cuts, if it
-    does. The values are the new state and its tangents, then the outputs and theirs.
-    """
-
-    details: Inputs
-
-    def call(self, model: Any, x: Arrays, state: Arrays, context: Arrays) -> tuple[Arrays, Any]:
-        present = self.details._replace(start=())
-        primals: list[Any] = []
-        tangents: list[Any] = []
-        for parts, flags in zip((x, state, context, (), model), present, strict=True):
-            given = iter(parts[len(flags) :])
-            primals += parts[: len(flags)]
-            tangents += [next(given) if flag else None for flag in flags]
-        slopes = present.like(tangents)
-        for cut in x[len(present.x) + sum(present.x) :]:
-            kept = [t if t is None else np.where(_like(cut, t), 0, t) for t in slopes.state]
-            slopes = slopes._replace(state=tuple(kept))
-
-        with Level() as level:
-            now = present.like(map(level.join, primals, map(_tensor_or_array, slopes.flat())))
-            with grad_mode(True):
-                values = self.loop.values(now)
-            values, tangents = level.split_all(values)
-        results = []
-        for indices in (range(len(present.state)), self.loop.outputs):
-            results += [values[i] for i in indices]
-            results += _present([_tangent_or_zeros(tangents[i], values[i]) for i in indices])
-        return tuple(results), None
-
-
-class _OldStateStep(_DerivedStep):
-    """The step, with the state that it began from as its output."""
-
-    def call(self, model: Any, x: Arrays, state: Arrays, context: Arrays) -> tuple[Arrays, Any]:
-        values = self.loop.values(Inputs(x, state, context, (), model))
-        return (*values[: len(state)], *state), None
-
-
-class _ReverseStep(_DerivedStep):
-    """One step back, whose state is the gradient of the state. It also outputs what it was given.
-
-    Its `x` is the step's own, the old state, the gradients of the outputs and, if `details` is
-    true, the flag that stops a gradient.
-    """
-
-    def call(self, model: Any, x: Arrays, state: Arrays, context: Arrays) -> tuple[Arrays, Any]:
-        form = self.loop.wanted
-        first, last = len(form.x), len(form.x) + len(form.state)
-        now = Inputs(x[:first], x[first:last], context, (), model)
-        dy, stops = (x[last:-1], x[-1:]) if self.details else (x[last:], ())
-        wanted = now.like([False] * len(now.flat()))._replace(
-            state=tuple(map(_is_inexact, now.state))
-        )
-        grads = self.loop.pull_back(now, wanted, state, dy).state
-        pairs = zip(grads, now.state, strict=True)
-        dold = [or_zeros(grad, data_of(part)) for grad, part in pairs if _is_inexact(part)]
-        for stop in stops:
-            dold = [np.where(_like(stop, grad), 0, grad) for grad in dold]
-        return (*dold, *state), None
-
-
 def _as_op(step: Step, form: Inputs) -> Callable[..., Any]:
     """The new state as one op, so that its derivatives come from the hand-written backward pass."""
 
-    def rule(*values: Array, wanted: Sequence[bool] = ()) -> tuple[Arrays, Backward]:
+    def rule(*values: Array) -> tuple[Arrays, Backward]:
         now = form.like(values)
-        model = step.with_weights(now.weights)
-        results, saved = step.call(model, now.x, now.state, now.context)
+        results, backward = step.rule(step.bind(now.weights), now.x, now.state, now.context)
+        state = results[: len(now.state)]
+        return state, lambda *dstate: gradients_of(now, *backward(dstate)).flat()
 
-        def backward(*dstate: Array) -> list[Array]:
-            return step.call_backward(model, saved, dstate, form.like(wanted)).flat()
-
-        return results[: len(now.state)], backward
-
-    rule.__name__, rule.__module__ = step.name, None  # type: ignore[assignment]
+    rule.__name__ = step.name
     return op(rule)
 
 
@@ -281,7 +298,8 @@ def _inexact(values: Sequence[Any]) -> Arrays:
 
 
 def _present(values: Sequence[Any]) -> Arrays:
-    return tuple(value for value in values if value is not None)
+    """The values that are not None. Arithmetic on a 0-d array gives a scalar, which is undone."""
+    return tuple(np.asarray(v) if np.isscalar(v) else v for v in values if v is not None)
 
 
 def _tangent_or_zeros(tangent: Any, value: Any) -> Any:
@@ -294,8 +312,3 @@ def _tensor_or_array(value: Any) -> Any:
 
 def _flip(steps: Any) -> Any:
     return steps[:, ::-1]
-
-
-def _like(flags: Any, value: Any) -> Array:
-    """Flags for the leading axes of `value`, in a shape that broadcasts over its other axes."""
-    return data_of(flags).reshape(*flags.shape, *[1] * (value.ndim - flags.ndim))

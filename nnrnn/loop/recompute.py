@@ -1,17 +1,13 @@
 """Engines that wrap another one, and give the same results in less memory."""
 
-from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any
 
 import numpy as np
 
 from ..autograd import Array
-from .bptt import accumulate, put
-from .step import Arrays, BoundStep, Flags, Inputs
-
-Outcome: TypeAlias = tuple[Arrays, Arrays, Callable[..., Inputs]]
-#: Anything with the signature of `bptt.run`.
-Engine: TypeAlias = Callable[[BoundStep, Inputs, Flags], Outcome]
+from .bptt import add, at, put
+from .step import Arrays, Engine, Flags, Inputs, Loop
+from .wrappers import take
 
 
 def in_segments(engine: Engine, length: int) -> Engine:
@@ -21,52 +17,37 @@ def in_segments(engine: Engine, length: int) -> Engine:
     segments last to first, and runs each one forward again, with the same noise, before going back.
     """
 
-    def run(step: BoundStep, inputs: Inputs, flags: Flags) -> Outcome:
-        if step.wanted is None or flags.steps <= length:
-            return engine(step, inputs, flags)
-        unsaved = BoundStep(step.step, step.results, step.weights, None)
-        y, state, segments = step.zero_outputs(inputs.state, flags), inputs.state, []
-        for first in range(0, flags.steps, length):
-            times = slice(first, min(first + length, flags.steps))
-            part = inputs._replace(x=_during(inputs.x, times), state=state)
-            own = Flags(flags.batch, times.stop - first, *_during(flags[2:], times))
-            segments.append((times, part, own))
-            outputs, state, _ = engine(unsaved, part, own)
-            put(y, np.s_[:, times], outputs)
+    def run(loop: Loop) -> Any:
+        inputs, flags, wanted, count = loop.inputs, loop.flags, loop.wanted, len(loop.outputs)
+        if wanted is None or flags.length <= length:
+            return engine(loop)
+        y, state, segments = loop.zero_outputs(), inputs.state, []
+        for first in range(0, flags.length, length):
+            times = slice(first, min(first + length, flags.length))
+            segment = loop._replace(
+                inputs=inputs._replace(x=at(inputs.x, times), state=state),
+                flags=Flags(flags.batch, times.stop - first, *at(flags[2:], times)),
+            )
+            segments.append((times, segment))
+            results = tuple(engine(segment._replace(wanted=None))[0])
+            put(y, times, results[:count])
+            state = results[count:]
 
-        def backward(dy: Arrays, dstate: Arrays) -> Inputs:
-            assert step.wanted is not None
-            pairs = zip(inputs.x, step.wanted.x, strict=True)
-            dx = tuple(np.zeros(x.shape, x.dtype) if wanted else None for x, wanted in pairs)
-            totals = [None] * len(inputs.context + inputs.start + inputs.weights)
-            for times, part, own in reversed(segments):
-                grads = engine(step, part, own)[2](_during(dy, times), dstate)
+        def backward(*upstream: Array) -> list[Array]:
+            dy, dstate = upstream[:count], upstream[count:]
+            pairs = zip(inputs.x, wanted.x, strict=True)
+            dx = tuple(np.zeros(x.shape, x.dtype) if flag else None for x, flag in pairs)
+            totals: Arrays = ()
+            for times, segment in reversed(segments):
+                grads = inputs.like(engine(segment)[1](*at(dy, times), *dstate))
                 dstate = grads.state
-                put(dx, np.s_[:, times], grads.x)
-                accumulate(totals, grads.context + grads.start + grads.weights)
-            return inputs.like([*dx, *dstate, *totals])
+                put(dx, times, grads.x)
+                totals = add(totals, grads.context + grads.start + grads.weights)
+            return [*dx, *dstate, *totals]
 
-        return y, state, backward
-
-    return run
-
-
-def deferred(engine: Engine) -> Engine:
-    """Save nothing. If a backward pass follows after all, it runs the loop forward again."""
-
-    def run(step: BoundStep, inputs: Inputs, flags: Flags) -> Outcome:
-        def backward(dy: Arrays, dstate: Arrays) -> Inputs:
-            step.step.check_unchanged()
-            return engine(step, inputs, flags)[2](dy, dstate)
-
-        y, state, _ = engine(BoundStep(step.step, step.results, step.weights, None), inputs, flags)
-        return y, state, backward
+        return y + state, backward
 
     return run
-
-
-def _during(arrays: Arrays, times: slice) -> Arrays:
-    return tuple(None if array is None else array[:, times] for array in arrays)
 
 
 def longest_first(engine: Engine) -> Engine:
@@ -75,28 +56,31 @@ def longest_first(engine: Engine) -> Engine:
     Each step then reads a view of the context, where it would otherwise keep a copy of its own.
     """
 
-    def run(step: BoundStep, inputs: Inputs, flags: Flags) -> Outcome:
+    def run(loop: Loop) -> Any:
+        flags, count = loop.flags, len(loop.outputs)
         rows = np.argsort(-flags.mask.sum(axis=1), kind="stable")
         times = np.argsort(~flags.mask[rows], axis=1, kind="stable")
+        unsorted = np.argsort(rows)
         there = (rows[:, None], times), rows
-        back = (
-            (np.argsort(rows)[:, None], np.argsort(times, axis=1)[np.argsort(rows)]),
-            np.argsort(rows),
+        back = (unsorted[:, None], np.argsort(times, axis=1)[unsorted]), unsorted
+
+        def move_inputs(inputs: Inputs, steps: Any, rows: Array) -> Inputs:
+            state, context, start = (take(part, rows) for part in inputs[1:4])
+            return Inputs(take(inputs.x, steps), state, context, start, inputs.weights)
+
+        def move_results(results: Any, steps: Any, rows: Array) -> Arrays:
+            return take(results[:count], steps) + take(results[count:], rows)
+
+        in_order = loop._replace(
+            inputs=move_inputs(loop.inputs, *there),
+            flags=Flags(flags.batch, flags.length, *take(flags[2:], there[0])),
         )
+        results, sorted_backward = engine(in_order)
 
-        def move(arrays: Arrays, index: Array) -> Arrays:
-            return tuple(None if array is None else array[index] for array in arrays)
+        def backward(*upstream: Array) -> list[Array]:
+            grads = loop.inputs.like(sorted_backward(*move_results(upstream, *there)))
+            return move_inputs(grads, *back).flat()
 
-        def move_all(inputs: Inputs, steps: Array, rows: Array) -> Inputs:
-            state, context, start = (move(part, rows) for part in inputs[1:4])
-            return Inputs(move(inputs.x, steps), state, context, start, inputs.weights)
-
-        sorted_flags = Flags(flags.batch, flags.steps, *move(flags[2:], there[0]))
-        y, state, pull_back = engine(step, move_all(inputs, *there), sorted_flags)
-
-        def backward(dy: Arrays, dstate: Arrays) -> Inputs:
-            return move_all(pull_back(move(dy, there[0]), move(dstate, rows)), *back)
-
-        return move(y, back[0]), move(state, back[1]), backward
+        return move_results(results, *back), backward
 
     return run

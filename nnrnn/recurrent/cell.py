@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,12 +14,12 @@ from .. import arguments
 from ..autograd import Array, Tensor, data_of
 from ..autograd.modes import complex_step, grad_enabled
 from ..autograd.trees import leaves, map_leaves, named_leaves, walk
-from ..loop.run import Options, prepared_before, run_loop
+from ..loop.run import Options, run_loop
 from ..loop.scan import as_arrays
-from ..loop.step import Arrays, Flags, Inputs, in_precision
+from ..loop.step import Flags, Inputs, in_precision
 from ..nn import Module, Parameter
 from ..seeding import generator
-from .cell_step import CellStep, CellView, take_step, view_of
+from .cell_step import CellStep, take_step, weights_of
 from .state import State, checked_parts, part_shape
 
 
@@ -54,9 +54,6 @@ class Cell(Module):
         ```
     """
 
-    __slots__ = ("_view",)  # a cache, which a slot keeps out of `vars(cell)` and out of copies
-    _view: Any
-
     #: Names for the equal blocks of the weights' first axis, for reports: `("i", "f", "g", "o")`.
     gates: tuple[str, ...] = ()
 
@@ -75,16 +72,11 @@ class Cell(Module):
             name: arguments.shape(f"the size of {name}", size) for name, size in state_sizes.items()
         }
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
-
     @property
     def dtype(self) -> np.dtype:
         """The dtype of the real parameters, also inside `step`, where they are plain arrays."""
         found = [value for _, value in walk(self) if not isinstance(value, Module)]
-        found = [value for value in found if value.dtype.kind in "fc"]
-        found.sort(key=lambda value: (not isinstance(value, Parameter), value.dtype.kind == "c"))
-        return found[0].dtype if found else np.dtype(np.float32)
+        return _dtype_of(found, np.dtype(np.float32))
 
     @property
     def output_size(self) -> int:
@@ -153,13 +145,13 @@ class Cell(Module):
             **context: Further values for `step`, by name.
         """
         x = arguments.numbers("x", x)
-        sequences = arguments.per_step_shape.get()
-        if sequences and sequences[1] > 1 and x.shape[:1] == sequences[:1] and self.parameters():
+        if arguments.per_step_shape.get():
             raise arguments.hidden_recurrence(type(self).__name__)
         is_native = self.compiled and not grad_enabled.get() and isinstance(data_of(x), np.ndarray)
         if is_native and x.shape[1:] == (self.input_size,):
-            one_step, flags = data_of(x)[:, None], Flags(len(x), 1)
-            return run_cell(self, one_step, state, flags, Options(True), self, None, context)[1]
+            flags, first = Flags(len(x), 1), tuple(self.state_sizes)[:1]
+            step, inputs = as_loop(self, data_of(x)[:, None], state, flags, self, first, context)
+            return State(step.parts, run_loop(step.as_step(), inputs, flags, Options(True))[1])
         trained = bool(self.parameters())  # not so inside the step of another cell
         dtype = self.dtype if trained else np.result_type(x.dtype, np.float32)
         x = arguments.features(self, x, self.input_size, _input_dtype(self, x, dtype))
@@ -193,13 +185,16 @@ def _input_dtype(cell: Cell, x: Array, dtype: np.dtype) -> np.dtype:
     return dtype
 
 
-def _starts_from_zero(starter: Any) -> bool:
-    return getattr(starter.init_hidden, "__func__", None) is Cell.init_hidden
+def _dtype_of(weights: Iterable[Array], default: np.dtype) -> np.dtype:
+    """The dtype of the first real parameter or, failing that, of any other float weight."""
+    floats = [weight for weight in weights if weight.dtype.kind in "fc"]
+    floats.sort(key=lambda weight: (not isinstance(weight, Parameter), weight.dtype.kind == "c"))
+    return floats[0].dtype if floats else default
 
 
 def starting_state(cell: Cell, starter: Any, state: Any, batch: int, dtype: np.dtype) -> list[Any]:
     """The checked parts of `state`, with those of `starter.init_hidden` for any that are None."""
-    if _starts_from_zero(starter):
+    if getattr(starter.init_hidden, "__func__", None) is Cell.init_hidden:  # which gives zeros
         return checked_parts(cell, state, batch, dtype)
     if state is None:
         return checked_parts(cell, starter.init_hidden(batch), batch, dtype)
@@ -210,68 +205,32 @@ def starting_state(cell: Cell, starter: Any, state: Any, batch: int, dtype: np.d
     return parts
 
 
-def run_cell(
-    cell: Cell,
-    x: Array,
-    state: Any,
-    flags: Flags,
-    options: Options,
-    starter: Any,
-    outputs: tuple[str, ...] | None,
-    context: Mapping[str, Any],
-) -> tuple[Arrays, State]:
-    """Hand a cell to the loop over time. `starter.init_hidden` gives its initial state."""
-    view = view_of(cell)
-    if state is None and _starts_from_zero(starter):
-        state = view.zero_state(flags.batch)
-    has_noise = getattr(cell.noise, "__func__", None) is not Cell.noise
-    if type(state) is view.state_type and not (has_noise or context) and flags.reset is None:
-        # These are all of the loop's inputs. If others like them passed the checks, so would they.
-        step, values = view.step(outputs), (x, *state, *view.weights)
-        if loop := prepared_before(step, values, flags, options):
-            y, final = loop.run(step, values, flags)
-            return y, tuple.__new__(view.state_type, final)
-    step, inputs = as_loop(cell, x, state, flags, starter, outputs, context, view)
-    y, final, _ = run_loop(step, inputs, flags, options)
-    return y, tuple.__new__(view.state_type, final)
-
-
 def as_loop(
     cell: Cell,
     x: Array,
     state: Any,
     flags: Flags,
     starter: Any,
-    outputs: tuple[str, ...] | None,
+    outputs: tuple[str, ...],
     context: Mapping[str, Any],
-    view: CellView | None = None,
 ) -> tuple[CellStep, Inputs]:
-    """A cell's step and all that it reads, with its noise, and with all floats in its precision."""
-    view, (batch, length) = view or view_of(cell), flags[:2]
-    dtype = np.result_type(x.dtype, np.float32) if view.dtype is None else view.dtype
-    precision = dtype if dtype.kind == "f" else np.finfo(dtype).dtype
-    if x.dtype is not precision:
-        x = arguments.cast(
-            "x", x, _input_dtype(cell, x, dtype) if x.dtype.kind == "c" else precision
-        )
-    starter = cell if starter is None else starter
+    """A cell's step and all that it reads, with its noise, and with all floats in its precision.
+
+    `starter.init_hidden` gives the state that a sequence starts from.
+    """
+    batch, weights = flags.batch, weights_of(cell)
+    dtype = _dtype_of(weights.values(), np.promote_types(x.dtype, np.float32))
+    precision = np.finfo(dtype).dtype
+    x = arguments.cast("x", x, _input_dtype(cell, x, precision))
     parts = starting_state(cell, starter, state, batch, precision)
     start = () if flags.reset is None else starting_state(cell, starter, None, batch, precision)
-    noise = _draw_noise(cell, length, batch, precision)
-    per_row = _checked_context(context, noise, batch, precision) if context else {}
-    weights = (
-        view.weights
-        if view.is_uniform
-        else tuple([in_precision(w, precision) for w in view.weights])
-    )
+    noise = _draw_noise(cell, flags.length, batch, precision)
+    context = _checked_context(context, noise, batch, precision) if context else {}
+    shared = tuple([in_precision(weight, precision) for weight in weights.values()])
     inputs = Inputs(
-        (x, *noise.values()),
-        tuple(parts),
-        tuple(leaves(per_row)) if per_row else (),
-        tuple(start),
-        weights,
+        (x, *noise.values()), tuple(parts), tuple(leaves(context)), tuple(start), shared
     )
-    return view.step(outputs, tuple(noise), per_row), inputs
+    return CellStep(cell, weights, outputs, noise, context), inputs
 
 
 def _checked_context(

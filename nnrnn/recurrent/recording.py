@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Array, Tensor, data_of
+from ..autograd.gradients import or_zeros
 from ..autograd.modes import grad_mode
 from ..autograd.tensor import conjugated, wrap
+from ..autograd.transforms.guard import settled
 from ..autograd.transforms.higher_order import gradients
 from ..autograd.trees import walk
-from ..loop import bptt
-from ..loop.recompute import Engine, Outcome
-from ..loop.step import Arrays, BoundStep, Flags, Inputs, add
+from ..loop.run import on_numpy
+from ..loop.step import Arrays, Engine, Flags, Loop, gradients_of, projected, rule_of
+from ..loop.wrappers import take
 from ..nn import Module
+from .cell_step import CellStep, take_step
 from .compose import Reverse
 from .layer import reversals
 from .recurrent import Recurrent, watcher
@@ -29,36 +32,39 @@ class _StepRecord:
 
     inputs: tuple[Arrays, Arrays, Arrays]  # x, the old state and the context
     values: dict[str, Array]
-    saved: Any
+    backward: Any
     dvalues: Arrays = ()
 
 
-class _RecordingStep(BoundStep):
-    """A cell's bound step that keeps a record of every call."""
+class _Recorder:
+    """Wraps the rule of a cell's loop, and keeps a record of every call."""
 
-    step: Any
-    records: list[_StepRecord]
-    per_row: list[str]  # the saved arrays that have a row for each sequence
+    def __init__(self, step: CellStep, loop: Loop) -> None:
+        self.step, self.loop, self.cell = step, loop, step.bind(loop.inputs.weights)
+        self.records: list[_StepRecord] = []
+        self._rule = rule_of(loop)
+        self._per_row: list[str] = []  # the saved arrays that have a row for each sequence
 
-    def forward(self, x: Arrays, state: Arrays, context: Arrays) -> tuple[Arrays, Any]:
-        values, kept = super().forward(x, state, context)
-        count = len(x[0])
+    def _saved(self, x: Arrays, state: Arrays, context: Arrays) -> dict[str, Array]:
+        saved = take_step(self.cell, x[0], state, self.step.keywords(x, context))[1]
+        return _rows_in(saved, len(x[0]))
+
+    def rule(self, x: Arrays, state: Arrays, context: Arrays) -> tuple[Arrays, Any]:
+        values, step_backward = self._rule(x, state, context)
         if not self.records:
             # A saved vector of weights can be as long as the batch by chance. An array with a row
             # for each sequence is one that also grows when the batch is doubled.
-            rows = np.arange(count).repeat(2)
-            doubled = (tuple(array[rows] for array in part) for part in (x, state, context))
-            self.per_row = list(_rows_in(self.step.call(self.model, *doubled)[1], len(rows)))
-        # If the step kept nothing for a backward pass, run it again to see what it would save.
-        saved = self.step.call(self.model, x, state, context)[1] if kept[0] is None else kept[0]
-        shown = {name: v for name, v in _rows_in(saved, count).items() if name in self.per_row}
-        shown |= zip(self.model.state_sizes, values, strict=False)
-        self.records.append(_StepRecord((x, state, context), shown, kept))
-        return values, self.records[-1]
+            rows = np.arange(len(x[0])).repeat(2)
+            self._per_row = list(self._saved(*(take(part, rows) for part in (x, state, context))))
+        shown = {k: v for k, v in self._saved(x, state, context).items() if k in self._per_row}
+        shown |= zip(self.step.parts, values, strict=False)
+        self.records.append(entry := _StepRecord((x, state, context), shown, step_backward))
 
-    def backward(self, kept: _StepRecord, dvalues: Arrays) -> Inputs:
-        kept.dvalues = dvalues
-        return super().backward(kept.saved, dvalues)
+        def backward(dvalues: Arrays) -> Any:
+            entry.dvalues = tuple(map(settled, dvalues))
+            return step_backward(dvalues)
+
+        return values, backward
 
 
 def _rows_in(saved: Any, count: int) -> dict[str, Array]:
@@ -91,19 +97,20 @@ class Trace(Mapping[str, np.ndarray]):
         reverse: Whether the layer read the data from the last step to the first.
     """
 
-    def __init__(self, cell: _RecordingStep, x: Array, mask: Array, reverse: bool) -> None:
-        self._cell, self._x, self.reverse = cell, x, reverse
+    def __init__(self, recorder: _Recorder, reverse: bool) -> None:
+        x, mask = recorder.loop.inputs.x[0], recorder.loop.flags.mask
+        self._recorder, self._x, self.reverse = recorder, x, reverse
         self._taken = np.ones(x.shape[:2], bool) if mask is None else mask
         self._times = [t for t in range(x.shape[1]) if mask is None or mask[:, t].any()]
         self.mask = self._taken[:, ::-1] if reverse else self._taken
-        values = self._assemble([entry.values for entry in cell.records])
+        values = self._assemble([entry.values for entry in recorder.records])
         self._values: dict[str, np.ndarray] = _HelpfulDict("the states and saved values", values)
         self._grad: tuple[Any, dict[str, np.ndarray]] = (None, {})
 
     def _assemble(self, steps: list[dict[str, Array]]) -> dict[str, np.ndarray]:
         """Join each name's values at the steps into one `(batch, time, ...)` array."""
         shape = self._taken.shape
-        parts = zip(self._cell.model.state_sizes, self._cell.results, strict=False)
+        parts = zip(self._recorder.step.parts, self._recorder.loop.results, strict=False)
         arrays = {name: np.zeros((*shape, *part.shape), part.dtype) for name, part in parts}
         for name in steps[0] if steps else ():
             if all(name in values for values in steps):
@@ -125,15 +132,15 @@ class Trace(Mapping[str, np.ndarray]):
         return len(self._values)
 
     def __repr__(self) -> str:
-        return f"Trace({self._cell.step.name}, {self.mask.shape}, {list(self)})"
+        return f"Trace({self._recorder.loop.step.name}, {self.mask.shape}, {list(self)})"
 
     def _records_after_backward(self) -> list[_StepRecord]:
-        if not all(entry.dvalues for entry in self._cell.records):
+        if not all(entry.dvalues for entry in self._recorder.records):
             raise RuntimeError(
                 "no gradient has reached this layer's latest call: call backward() on a loss, and "
                 "keep predict and validation outside the `with record` block"
             )
-        return self._cell.records
+        return self._recorder.records
 
     @property
     def grad(self) -> dict[str, np.ndarray]:
@@ -155,16 +162,16 @@ class Trace(Mapping[str, np.ndarray]):
         The loop's gradients leave out the paths within the step, such as that from an LSTM's `c`
         to its `h`. Running the step again on the tape adds them.
         """
-        cell, (x, state, context) = self._cell, entry.inputs
+        step, (x, state, context) = self._recorder.step, entry.inputs
         with grad_mode(True):
             x = (wrap(x[0], requires_grad=True), *x[1:])
             state = tuple(wrap(part, requires_grad=True) for part in state)
-            values = cell.step.call(cell.model, x, state, context)[0]
+            values: Any = step.rule(self._recorder.cell, x, state, context)[0]
         # A step may return a part of its old state unchanged, as a delay line does. That part gets
         # a tensor of its own, so that this step's uses of the old state are not counted for it.
         values = [v if isinstance(v, Tensor) and v.node else wrap(data_of(v), True) for v in values]
         totals = gradients(list(zip(values, entry.dvalues, strict=True)), values, record=False)
-        return dict(zip(cell.model.state_sizes, map(conjugated, totals), strict=False))
+        return dict(zip(step.parts, map(conjugated, totals), strict=False))
 
     def grad_norm(self, name: str | None = None) -> np.ndarray:
         """The Euclidean norm of a state's gradient, `(batch, time)`. Tiny ones do not underflow.
@@ -183,16 +190,17 @@ class Trace(Mapping[str, np.ndarray]):
         Args:
             parameter: Its dotted name within the cell.
         """
-        cell, names = self._cell, self._cell.step.weight_names
-        trained = [n for i, n in enumerate(names) if cell.wanted and cell.wanted.weights[i]]
+        loop, names = self._recorder.loop, list(self._recorder.step.weights)
+        trained = [n for i, n in enumerate(names) if loop.wanted and loop.wanted.weights[i]]
         if parameter not in trained:
             raise KeyError(f"{parameter!r} is not among the trained parameters {trained}")
-        weight = cell.weights[number := names.index(parameter)]
+        weight = loop.inputs.weights[number := names.index(parameter)]
         shares = np.zeros((self.mask.shape[1], *weight.shape), weight.dtype)
         for t, entry in zip(self._times, self._records_after_backward(), strict=True):
-            project_backward = cell.project((self._x[self._taken[:, t], t],))[1]
-            grads = project_backward(cell.backward(entry, entry.dvalues))
-            shares[t] = conjugated(add(grads.weights[number], shares[t]))
+            now = loop.inputs._replace(x=take(loop.inputs.x, (self._taken[:, t], t)), start=())
+            _, project_backward = projected(loop._replace(inputs=now, flags=Flags(0, 1)))
+            grads = project_backward(gradients_of(now, *entry.backward(entry.dvalues)))
+            shares[t] = conjugated(or_zeros(grads.weights[number], weight))
         return shares[::-1] if self.reverse else shares
 
 
@@ -231,9 +239,9 @@ def record(model: Module) -> Iterator[dict[str, Trace]]:
     calls: Counter[tuple[str, ...]] = Counter()
     outer = watcher.get()
 
-    def watch(layer: Recurrent) -> Engine | None:
+    def watch(layer: Recurrent, step: CellStep) -> Engine | None:
         if id(layer) not in places:
-            return outer(layer) if outer else None
+            return outer(layer, step) if outer else None
         # A layer that is used in several places has several names. The Reverse layers around this
         # call narrow them down, and successive calls take the remaining ones in turn.
         around = reversals.get()
@@ -243,11 +251,10 @@ def record(model: Module) -> Iterator[dict[str, Trace]]:
         name = names[calls[names] % len(names)]
         calls[names] += 1
 
-        def run(step: BoundStep, inputs: Inputs, flags: Flags) -> Outcome:
-            recorder = _RecordingStep(step.step, step.results, step.weights, step.wanted)
-            recorder.records = []
-            outcome = bptt.run(recorder, inputs, flags)
-            traces[name] = Trace(recorder, inputs.x[0], flags.mask, len(around) % 2 == 1)
+        def run(loop: Loop) -> Any:
+            recorder = _Recorder(step, loop)
+            outcome = on_numpy(loop, recorder.rule)
+            traces[name] = Trace(recorder, reverse=len(around) % 2 == 1)
             return outcome
 
         return run

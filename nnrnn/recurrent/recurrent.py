@@ -6,15 +6,16 @@ from typing import Any
 
 from .. import arguments
 from ..autograd import Array, Tensor, broadcast_to
-from ..loop.recompute import Engine
-from ..loop.run import Options
+from ..loop.run import Options, run_loop
+from ..loop.step import Engine
 from ..nn import Parameter
-from .cell import Cell, run_cell, starting_state
+from .cell import Cell, as_loop, starting_state
+from .cell_step import CellStep
 from .layer import Layer, Steps
 from .state import State, part_shape
 
 #: Set by `record`: gives an engine that watches the layer, or None if it is not being recorded.
-watcher: ContextVar[Callable[["Recurrent"], Engine | None] | None] = ContextVar(
+watcher: ContextVar[Callable[["Recurrent", CellStep], Engine | None] | None] = ContextVar(
     "watcher", default=None
 )
 
@@ -100,8 +101,13 @@ class Recurrent(Layer):
         if context:
             context = {name: context[name] for name in cell.context_names if name in context}
         has_own_start = self.initial_state or type(self).init_hidden is not Recurrent.init_hidden
-        watch = watcher.get()
-        options = Options(cell.compiled, self.recompute, watch and watch(self))
         flags, starter = steps.flags(shape[0], shape[1]), self if has_own_start else cell
-        y, state = run_cell(cell, x, state, flags, options, starter, self.outputs, context)
-        return y if self.outputs else y[0], state
+        names = tuple(dict.fromkeys(self.outputs or [*cell.state_sizes][:1]))
+        step, inputs = as_loop(cell, x, state, flags, starter, names, context)
+        watch = watcher.get()
+        options = Options(cell.compiled, self.recompute, watch and watch(self, step))
+
+        y, final = run_loop(step.as_step(), inputs, flags, options)
+
+        outputs = tuple([y[names.index(name)] for name in self.outputs]) if self.outputs else y[0]
+        return outputs, State(step.parts, final)

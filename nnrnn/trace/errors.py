@@ -22,7 +22,4 @@ def broken(rule: str, advice: str) -> NoReturn:
 
 def unsupported(what: str) -> NoReturn:
     """Raise for a call that cannot be traced."""
-    raise CompileError(
-        f"the compiled engine does not support {what}. Write the step without it, "
-        "or run it on the NumPy engine, with compile=False or layer.compile(False)."
-    )
+    raise CompileError(f"the compiler does not support {what}")

@@ -10,19 +10,34 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ..autograd import Tensor, data_of
+from ..autograd.gradients import StandIn
 from ..autograd.numpy_api.names import written_by
 from ..autograd.transforms.guard import Upstream
 from ..autograd.trees import leaves, map_leaves
 from .errors import CellRuleError, broken, unsupported
 
 _METHODS = {"flatten": np.ravel, "conjugate": np.conj}
+_SHAPE_ONLY = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
+_GIVE_A_BOOL = {np.allclose, np.array_equal, np.array_equiv}
 
 
 def _reads_a_value(*args: Any) -> NoReturn:
-    broken("no `if` on a value", "it turns an array into a Python value. Use np.where.")
+    broken(
+        "no `if` on a value",
+        "it asks whether an array is true. In place of `if`, use np.where; in place of max and "
+        "min, np.maximum and np.minimum; and in place of `and`, `or` and `not`, use &, | and ~.",
+    )
 
 
-def _writes_in_place(*args: Any) -> NoReturn:
+def _makes_a_number(*args: Any) -> NoReturn:
+    broken(
+        "no `if` on a value",
+        "it turns an array into a Python number, as float() and the functions of `math` do. Keep "
+        "it an array: write np.exp for math.exp, and x.astype(int) for int(x).",
+    )
+
+
+def writes_in_place(*args: Any) -> NoReturn:
     broken(
         "no in-place operators",
         "it writes into an array. Write c = c * f, not c *= f. In place of c[:, 0] = a, build the "
@@ -30,11 +45,14 @@ def _writes_in_place(*args: Any) -> NoReturn:
     )
 
 
-class Tracer(NDArrayOperatorsMixin):
+class Tracer(StandIn, NDArrayOperatorsMixin):
     """Stands in for an array, and records each NumPy call. It has a shape and a dtype, no values.
 
     Of the tracers among a call's arguments, the one with the highest `priority` traces it.
     """
+
+    #: The NumPy functions whose result is a Python value, and so no tracer.
+    UNTRACED = frozenset(_SHAPE_ONLY | _GIVE_A_BOOL)
 
     priority: ClassVar[int]
     shape: tuple[int, ...]
@@ -76,19 +94,20 @@ class Tracer(NDArrayOperatorsMixin):
             "to cut it on purpose, use nnrnn.detach."
         )
 
-    __bool__ = __float__ = __int__ = __index__ = item = tolist = _reads_a_value
-    __setitem__ = fill = sort = _writes_in_place
+    __bool__ = _reads_a_value
+    __float__ = __complex__ = __int__ = __index__ = item = tolist = _makes_a_number
+    __setitem__ = fill = sort = writes_in_place
     __hash__ = object.__hash__
 
     def __len__(self) -> int:
-        return len(self.stand_in())
+        return self.shape[0] if self.shape else len(self.stand_in())
 
     def __iter__(self) -> Any:
         return (self[i] for i in range(len(self)))
 
     def __repr__(self) -> str:
         return (
-            f"<traced {self.dtype} array of shape {self.shape}, on a made-up batch; "
+            f"<traced {self.dtype} array of shape {self.shape}; "
             "the NumPy engine shows the values of each real step>"
         )
 
@@ -136,14 +155,14 @@ class Tracer(NDArrayOperatorsMixin):
             args[0].__class__, args[0].__dict__ = type(total), vars(total) | {"is_scratch": True}
             return None
         if method == "at":
-            _writes_in_place()
+            writes_in_place()
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         return self._dispatch(function, args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function in (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj):
+        if function in _SHAPE_ONLY:
             return function(*map_leaves(stand_in, args), **kwargs)
-        if function in (np.allclose, np.array_equal, np.array_equiv):  # these give a plain bool
+        if function in _GIVE_A_BOOL:
             _reads_a_value()
         result = self._dispatch(function, args, kwargs)
         if function is np.zeros_like and isinstance(result, Tracer):
@@ -152,7 +171,7 @@ class Tracer(NDArrayOperatorsMixin):
 
     def _dispatch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if written_by(function, args, kwargs) is not None:
-            _writes_in_place()
+            writes_in_place()
         values = leaves((args, kwargs))
         if any(isinstance(value, Tensor | Upstream) for value in values):
             return NotImplemented  # the tensor records the op, and then calls NumPy on its tracer

@@ -13,7 +13,7 @@ import nnrnn
 from nnrnn.compiler.lower import costs
 from nnrnn.compiler.plan import wide_loop
 from nnrnn.compiler.run import cache, program, threads
-from nnrnn.loop import step_cache
+from nnrnn.loop.traced import cache as steps
 from tests.compiler.harness import on_each_engine, output_of, start_python, step_on_each_engine
 from tests.recurrent.common import CELLS, assert_same, cell_of, leaf, normal, outcome
 
@@ -21,7 +21,7 @@ from tests.recurrent.common import CELLS, assert_same, cell_of, leaf, normal, ou
 @pytest.fixture(autouse=True)
 def three_threads(monkeypatch):
     monkeypatch.setattr(costs, "CYCLES_FOR_A_THREAD", 1)
-    monkeypatch.setattr(step_cache, "_variants", {})
+    monkeypatch.setattr(steps, "_tables", steps._Tables())
     nnrnn.set_threads(3)
     yield
     nnrnn.set_threads(None)

@@ -364,7 +364,7 @@ def test_a_step_that_reads_a_tangent_from_outside_is_refused(scan):
         return scan(lambda x, h: (h, h + rate * x), np.ones((1, 3)), np.zeros(1))[1]
 
     assert function(Tensor(2.0)) == 6
-    with nnrnn.no_grad(), pytest.raises(nnrnn.CellRuleError, match="reads rate"):
+    with nnrnn.no_grad(), pytest.raises(nnrnn.CellRuleError, match="from outside"):
         jvp(function, (2.0,), (1.0,))
 
 

@@ -3,7 +3,7 @@ import pytest
 
 import nnrnn
 from nnrnn import Linear, Network, Stack, Tensor, functional_call
-from nnrnn.loop import step_cache
+from nnrnn.loop.traced import cache
 
 rng = np.random.default_rng(0)
 X = rng.standard_normal((3, 5, 2))
@@ -75,7 +75,7 @@ def test_a_tangent_of_the_parameters_agrees_with_the_gradient(recording, engine)
 def test_new_values_are_not_traced_again(engine, monkeypatch):
     layer, checks = engine(nnrnn.Recurrent(nnrnn.GRUCell(2, 3))), []
     functional_call(layer, {"cell.bias": 2 * layer.cell.bias}, X)
-    monkeypatch.setattr(step_cache, "check_step", lambda *args, **_: checks.append(args))
+    monkeypatch.setattr(cache, "check_step", lambda *args, **_: checks.append(args))
     functional_call(layer, {"cell.bias": 3 * layer.cell.bias}, X)
     assert not checks
 

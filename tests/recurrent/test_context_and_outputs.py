@@ -178,7 +178,7 @@ def test_a_part_that_is_read_indirectly_gets_its_gradient_or_an_error_once_unfro
         layer(x)[0].sum().backward()
         assert layer.cell.part.weight.grad.all()
     else:
-        with pytest.raises(CellRuleError, match=r"weight.*needs a gradient"):
+        with pytest.raises(CellRuleError, match="from outside, which needs a gradient"):
             layer(x)
 
 

@@ -73,11 +73,12 @@ def test_a_later_call_is_still_checked_and_recorded():
     np.testing.assert_allclose(layer.cell.weight.grad, 2)
 
 
-def test_only_the_first_call_of_a_kind_is_checked(engine, monkeypatch):
+def test_only_the_first_call_of_a_kind_is_checked_and_traced(engine, monkeypatch):
     layer, x = engine(nnrnn.Recurrent(Decay())), np.ones((2, 4, 3), "f")
     expected = layer(x)[0].data
-    monkeypatch.delattr(nnrnn.recurrent.cell, "as_loop")
+    monkeypatch.delattr(nnrnn.trace.Tracing, "rows")
     np.testing.assert_array_equal(layer(x)[0].data, expected)
+    np.testing.assert_array_equal(layer(x[:1, :2])[0].data, expected[:1, :2])
 
 
 def gradients(layer, x, **keywords):

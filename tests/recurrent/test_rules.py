@@ -219,7 +219,9 @@ OUTSIDE = leaf(np.ones(WIDTH))
 MALFORMED = {
     "as a tuple": {"step": lambda self, x, state: x + state[0]},
     r"shape of h from \(3, 4\) to \(3, 2\)": {"step": lambda self, x, s: ((x[:, :2],), None)},
-    "reads OUTSIDE.*make it a Parameter": {"step": lambda self, x, state: ((x * OUTSIDE,), None)},
+    "reads a tensor from outside.*make it a Parameter": {
+        "step": lambda self, x, state: ((x * OUTSIDE,), None)
+    },
     r"must return \(dx, dstate, \{name": {"step_backward": lambda self, s, d: (d[0], d)},
     "gradient for 'v'": {"step_backward": lambda self, s, d: (d[0], d, {"v": d[0]})},
     r"noise returned eps with shape": {"noise": lambda self, rng, t, b: {"eps": np.ones((b, 4))}},

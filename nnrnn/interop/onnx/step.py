@@ -8,7 +8,7 @@ import numpy as np
 from ...autograd import data_of
 from ...autograd.trees import bind, leaves
 from ...loop.step import in_precision as in_precision
-from ...recurrent.cell_step import CellView
+from ...recurrent.cell_step import CellStep, weights_of
 
 
 def take_step(layer: Any, cell: Any, x: Any, state: Sequence[Any], context: dict[str, Any]) -> Any:
@@ -21,10 +21,11 @@ def take_step(layer: Any, cell: Any, x: Any, state: Sequence[Any], context: dict
         state: The parts of the old state.
         context: The values that the step names.
     """
-    step = CellView(layer.cell).step(layer.outputs, (), context)
-    values, _ = step.call(cell, (x,), tuple(state), tuple(leaves(context)))
+    names = layer.outputs or tuple(cell.state_sizes)[:1]
+    step = CellStep(layer.cell, weights_of(layer.cell), names, (), context)
+    values, _ = step.check(cell, (x,), tuple(state), tuple(leaves(context)), None)
     new = [data_of(value).astype(old.dtype) for value, old in zip(values, state, strict=False)]
-    outputs = tuple([*new, *values[len(new) :]][number] for number in step.outputs or ())
+    outputs = tuple([*new, *values[len(new) :]][number] for number in step.outputs)
     return new, outputs if layer.outputs else outputs[0]
 
 

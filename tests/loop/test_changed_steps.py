@@ -1,4 +1,4 @@
-"""Whatever changes about a cell, its next call must show it."""
+"""Whatever changes about a step, its next call must show it."""
 
 import collections
 import contextvars
@@ -7,6 +7,10 @@ import dataclasses
 import datetime
 import decimal
 import functools
+import gc
+import os
+import threading
+import tracemalloc
 import types
 
 import numpy as np
@@ -14,6 +18,7 @@ import pytest
 from scipy import sparse
 
 import nnrnn
+from nnrnn.loop.traced import cache
 
 GLOBAL = 1.0
 TABLE = np.ones(2)
@@ -86,10 +91,7 @@ CHANGES = {
 def test_the_next_call_sees_a_changed(what, engine, monkeypatch):
     settings.scale = 1.0
     TABLE.fill(1)
-    if what != "global array":  # an array that is compared by content turns the quick check off
-        monkeypatch.setitem(globals(), "TABLE", 1.0)
     cell, enclose = make_cell()
-    cell.whole = cell.whole if what == "integer array" else 1
     layer, x = engine(nnrnn.Recurrent(cell).astype(np.float64)), np.ones((1, 1, 2))
     with nnrnn.no_grad():
         assert [layer(x)[0].data.mean() for _ in range(3)] == [1, 1, 1]
@@ -219,16 +221,6 @@ def test_a_data_frame_hides_no_change():
     assert result_of(cell) == 2
 
 
-def test_an_attribute_that_the_step_never_reads_is_not_looked_at():
-    cell = Reads(2, float)
-    cell.history, cell.table, cell.source = [0.5], np.ones(10**6), np.random.default_rng(0)
-    assert result_of(cell) == 2
-    view = cell._view
-    cell.history.append(0.25)
-    cell.table[0], cell.source = 0, None
-    assert result_of(cell) == 2 and cell._view is view and not view.weights
-
-
 def test_the_next_call_sees_a_new_class_or_a_new_dict_of_attributes(engine):
     class Once(nnrnn.Cell):
         def step(self, x, state):
@@ -278,3 +270,176 @@ def test_the_next_call_sees_an_array_that_was_reshaped_in_place(scan):
     assert scan(step, np.ones((1, 1)), np.zeros(1))[0] == 2
     table.resize((4, 1), refcheck=False)
     assert scan(step, np.ones((1, 1)), np.zeros(1))[0] == 1
+
+
+def test_the_next_call_sees_a_file_and_the_environment(scan, tmp_path, monkeypatch):
+    def step(x, h):
+        return x * float((tmp_path / "gain").read_text()) * int(os.environ["GAIN"]), h
+
+    for in_file, in_environment in [(1, 1), (2, 1), (2, 3), (1, 1)]:
+        (tmp_path / "gain").write_text(str(in_file))
+        monkeypatch.setenv("GAIN", str(in_environment))
+        assert scan(step, np.ones((1, 1)), np.zeros(1))[0] == in_file * in_environment
+
+
+@pytest.mark.parametrize("pair", [(0.0, -0.0), (np.zeros(300), np.r_[np.zeros(299), -0.0])])
+def test_constants_that_compare_equal_are_told_apart(scan, pair):
+    for zero, sign in zip(pair, (1, -1), strict=True):
+        step = lambda x, h, zero=zero: (np.copysign(x, zero)[:, -1], h)  # noqa: E731
+        assert scan(step, np.ones((1, 1, 300)), np.zeros(1))[0] == sign
+
+
+SLOPE = [1.0]
+
+
+@nnrnn.op
+def surrogate(x):
+    return x * 1.0, lambda dy: (SLOPE[0] * dy,)
+
+
+def under_no_grad(x):
+    with nnrnn.no_grad():
+        return x * 1.0
+
+
+#: Steps whose values stay as they are when `SLOPE` becomes 0, while their gradient becomes 0.
+ONLY_THE_GRADIENT = {
+    "an op's backward pass": surrogate,
+    "detach": lambda x: (x if SLOPE[0] else nnrnn.detach(x)) * 1.0,
+    "data_of": lambda x: (x if SLOPE[0] else nnrnn.data_of(x)) * 1.0,
+    "no_grad": lambda x: x * 1.0 if SLOPE[0] else under_no_grad(x),
+    "an op after a cut": lambda x: surrogate(x + 0 * nnrnn.detach(x)),
+}
+
+
+@pytest.mark.parametrize("what", ONLY_THE_GRADIENT)
+def test_the_next_call_sees_a_change_that_only_the_gradient_shows(scan, what):
+    def step(x, h):
+        return ONLY_THE_GRADIENT[what](x) + h, h
+
+    for SLOPE[0] in (1.0, 0.0, 1.0):
+        x = nnrnn.Tensor(np.ones((2, 1)), requires_grad=True)
+        (scan(step, x, np.zeros(2))[0] + 0 * x).sum().backward()
+        assert x.grad.tolist() == [SLOPE, SLOPE]
+
+
+def test_the_next_call_sees_a_change_to_project_or_step_backward(engine):
+    class Cell(nnrnn.Cell):
+        def project(self, x):
+            return surrogate(x)
+
+        def step(self, x, state):
+            return (x,), None
+
+        def step_backward(self, saved, dstate):
+            return gain * dstate.h, (0 * dstate.h,), {}
+
+    layer = engine(nnrnn.Recurrent(Cell(1, {"h": 1})))
+    for gain, SLOPE[0] in [(1.0, 1.0), (2.0, 1.0), (2.0, 3.0), (1.0, 1.0)]:
+        x = nnrnn.Tensor(np.ones((1, 1, 1)), requires_grad=True)
+        layer(x)[0].sum().backward()
+        assert x.grad.item() == gain * SLOPE[0]
+
+
+def test_a_tensor_from_outside_is_refused_once_it_needs_a_gradient(scan):
+    gain, x = nnrnn.Tensor(2.0), nnrnn.Tensor(np.ones((1, 1)), requires_grad=True)
+    for inner in (np.positive, surrogate):
+
+        def step(x, h, inner=inner):
+            return inner(x) * gain, h
+
+        gain.requires_grad = False
+        assert scan(step, x, np.zeros(1))[0] == 2
+        gain.requires_grad = True
+        with pytest.raises(nnrnn.CellRuleError, match="a tensor from outside"):
+            scan(step, x, np.zeros(1))
+
+
+@pytest.mark.parametrize("recompute", [None, 1])
+def test_a_compiled_step_never_runs_after_its_call(recompute):
+    x, total = nnrnn.Tensor([[-1.0, 4.0]], requires_grad=True), 0
+    for gain in (1.0, 2.0):
+
+        def step(x, h):
+            return np.where(x > 0, np.sqrt(x) * gain, 0), h  # noqa: B023
+
+        total += nnrnn.scan(step, x, np.zeros(1), compile=True, recompute=recompute)[0].sum()
+    gain = None
+    total.backward()
+    assert x.grad.tolist() == [[0, 0.75]]
+
+
+@pytest.mark.parametrize("convert", [np.positive, lambda x: x + np.asarray(x > 9)])
+def test_a_second_derivative_refuses_a_step_that_has_changed(convert):
+    gain, x = 2.0, nnrnn.Tensor(np.ones((1, 2)), requires_grad=True)
+    y, _ = nnrnn.scan(lambda x, h: (gain * convert(x) ** 2, h), x, np.zeros(1))
+    assert nnrnn.grad(nnrnn.grad(y.sum(), [x], create_graph=True)[0].sum(), [x])[0].sum() == 8
+    gain = 3.0
+    with pytest.raises(TypeError, match="has changed since the forward pass"):
+        nnrnn.grad(nnrnn.grad(y.sum(), [x], create_graph=True)[0].sum(), [x])
+
+
+BY_BATCH = {
+    "a branch": lambda x: x * 2 if len(x) > 4 else x,
+    "a factor": lambda x: x * (1.0 + (x.shape[0] == 5)),
+    "an array": lambda x: x * np.full(len(x), 1.0 + (x.size > 4)),
+    "a loop": lambda x: sum(x for _ in range(1 + len(x) // 5)),
+}
+
+
+@pytest.mark.parametrize("what", BY_BATCH)
+def test_a_step_that_depends_on_the_real_size_of_the_batch_is_refused(scan, what):
+    def run(batch):
+        return scan(lambda x, h: (BY_BATCH[what](x), h), np.ones((batch, 1)), np.zeros(batch))[0]
+
+    assert (run(4) == 1).all()
+    with pytest.raises(nnrnn.CellRuleError, match="the size of the batch"):
+        run(5)
+
+
+def test_a_step_may_build_its_shapes_and_constants_from_the_size_of_the_batch(scan):
+    def step(x, h):
+        offsets = np.repeat([0.0, 1.0], len(x)).reshape(2, len(x)).T
+        picked = x.reshape(len(x), 2)[np.arange(len(x)), 1]
+        return (offsets + np.ones((len(x), 2))).sum(axis=1) * picked, h
+
+    for batch in (1, 3, 7):
+        assert (scan(step, np.ones((batch, 2, 2)), np.zeros(batch))[0] == 3).all()
+
+
+def test_a_shape_that_depends_on_the_weights_is_never_stale(scan):
+    def step(x, h, w):
+        return x[:, None] * w[w > 0], h
+
+    for w in ([1.0, -1.0, 2.0], [3.0, -1.0, -2.0], [1.0, 4.0, -2.0]):
+        y, _ = scan(step, np.ones((1, 1)), np.zeros(1), weights={"w": np.array(w)})
+        assert y.ravel().tolist() == [number for number in w if number > 0]
+
+
+def test_threads_may_run_different_steps_at_once(scan):
+    def work(gain):
+        for _ in range(30):
+            seen[gain].add(scan(lambda x, h: (gain * x, h), np.ones((1, 1)), None)[0].item())
+
+    seen = {gain: set() for gain in (2.0, 3.0, 4.0)}
+    threads = [threading.Thread(target=work, args=[gain]) for gain in seen]
+    for action in (threading.Thread.start, threading.Thread.join):
+        list(map(action, threads))
+    assert seen == {gain: {gain} for gain in seen}
+
+
+@pytest.mark.slow
+def test_memory_stays_flat_while_a_constant_keeps_changing(monkeypatch):
+    def held_after(gains):
+        for gain in gains:
+            step = lambda x, h, gain=gain: (gain * x, h)  # noqa: E731
+            assert nnrnn.scan(step, np.ones((1, 1)), np.zeros(1), compile=True)[0] == gain
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    monkeypatch.setattr(cache, "_MOST_STEPS", 20)
+    cache.forget()
+    tracemalloc.start()
+    early, late = held_after(np.arange(100) + 0.25), held_after(np.arange(200) + 0.75)
+    tracemalloc.stop()
+    assert late - early < 100_000

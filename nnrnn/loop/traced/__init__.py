@@ -1,0 +1,1 @@
+"""What is learnt by running a step on tracers: whether it keeps the rules, and its native loops."""
