@@ -35,12 +35,12 @@ def require(package: str) -> Any:
 
 
 @contextmanager
-def refusal(what: str) -> Iterator[None]:
-    """Put `what`, which names the call, in front of a `ValueError` from a `with` block."""
+def refusal(what: str, note: str = "") -> Iterator[None]:
+    """Give a `ValueError` from a `with` block `what`, which names the call, and a last line."""
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{what}: {error}") from error
+        raise ValueError(f"{what}: {error}\n{note}".strip()) from error
 
 
 def kind_of(module: Any) -> Any:
@@ -50,20 +50,18 @@ def kind_of(module: Any) -> Any:
     overrides a method, and None if a method was replaced on the object.
     """
     for kind in reversed(type(module).__mro__):
-        names = {name for name in dir(kind) if name == "__call__" or not name.startswith("__")}
-        code = {name: getattr_static(kind, name) for name in names - _HARMLESS}
-        if "forward" in code and all(
-            getattr_static(module, name) is method
-            for name, method in code.items()
-            if hasattr(method, "__get__")
+        names = (name for name in dir(kind) if name == "__call__" or not name.startswith("__"))
+        code = (n for n in names if n not in _HARMLESS and hasattr(getattr(kind, n), "__get__"))
+        if hasattr(kind, "forward") and all(
+            getattr_static(module, name) is getattr_static(kind, name) for name in code
         ):
             return kind
     return None
 
 
-def mode_of(module: Any, *noisy: type) -> bool:
+def mode_of(module: Any, *noisy: Any) -> bool:
     """Whether a module of either library is training: as its `noisy` parts are, if it has any."""
-    modes = {part.training for _, part in module.named_modules() if isinstance(part, noisy)}
+    modes = {part.training for _, part in module.named_modules() if kind_of(part) in noisy}
     if len(modes) > 1:
         raise ValueError("some of its dropout is on and some is off. Call train() or eval() first.")
     return bool(modes.pop() if modes else module.training)

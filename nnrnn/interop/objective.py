@@ -97,7 +97,7 @@ class Objective:
                 yield
         finally:
             for parameter, data, gradient in before:
-                parameter.data, parameter.grad, parameter.dual = data, gradient, None
+                parameter.data, parameter.grad = data, gradient
 
     def _loss(self) -> Tensor:
         loss = self.loss()

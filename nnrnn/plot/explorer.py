@@ -110,7 +110,7 @@ def explore(
         raise ValueError("the model's output holds NaN or infinity. Did its training diverge?")
     _check_sizes(traces.values(), len(tokens))
 
-    modules = {"": model} | dict(walk(model))
+    modules: dict[str, Any] = {"": model} | dict(walk(model))
     probabilities = softmax(logits, axis=-1)
     likeliest = np.argsort(-logits, axis=-1, kind="stable")[:, :LISTED_CLASSES]
     data = {

@@ -15,6 +15,7 @@ def slope(function, theta, v, step=1e-5):
     return (function(theta + step * v) - function(theta - step * v)) / (2 * step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cell", ["RNNCell", "LSTMCell", "GRUCell", "LayerNormLSTMCell", "BaLSTMCell"]
 )
@@ -27,6 +28,7 @@ def test_gradient_and_hessian_product_agree_with_differences(cell):
     close(f.hessp(f.theta, v), slope(lambda t: f(t)[1], f.theta, v), 1e-6)
 
 
+@pytest.mark.slow
 def test_hessian_products_equal_pytorchs_double_backward(engine):
     torch = pytest.importorskip("torch")
     model = engine(nnrnn.GRU(2, 3, 2, bias=False, bidirectional=True).astype(np.float64))
@@ -57,6 +59,7 @@ def test_scipy_finds_the_least_squares_solution(method):
     close(model.weight.data.T, np.linalg.lstsq(np.c_[x, np.ones(4)], Y)[0][:2], 1e-5)
 
 
+@pytest.mark.slow
 def test_calls_are_repeatable_and_leave_the_model_as_it_was_even_after_an_error():
     model, target = nnrnn.LSTMNetwork(2, 3, 2, 2, dropout=0.5), [Y]
     model(X).sum().backward()

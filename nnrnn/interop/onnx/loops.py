@@ -9,7 +9,7 @@ import numpy as np
 
 from ...autograd.trees import leaves, unflatten
 from ...nn import seeded
-from ...recurrent import GRUCell, LSTMCell, PeepholeLSTMCell, RNNCell, VariationalDropout
+from ...recurrent import GRUCell, LSTMCell, PeepholeLSTMCell, Recurrent, RNNCell, VariationalDropout
 from ..layout import ONNX_GATES, arrays_of, initial_state, kind_of, reordered
 from .graph import Graph
 from .step import check_step, take_step
@@ -19,46 +19,42 @@ _CELLS = {RNNCell: "RNN", LSTMCell: "LSTM", PeepholeLSTMCell: "LSTM", GRUCell: "
 
 
 class Operator(NamedTuple):
-    """One direction of a recurrent node. Two that are equal can share a bidirectional node."""
+    """One direction of a recurrent node, with its weights by the names of its inputs."""
 
     op: str
     attributes: dict[str, Any]
-    shapes: dict[str, tuple[int, ...]]
-
-
-def _inner_cell(layer: Any) -> Any:
-    cell = layer.cell
-    while kind_of(cell) is VariationalDropout:  # which does nothing in evaluation mode
-        cell = cell.cell
-    return cell
+    weights: dict[str, np.ndarray]
 
 
 def operator_for(layer: Any) -> Operator | None:
-    """The standard operator that computes a `Recurrent` layer, if there is one."""
-    cell = _inner_cell(layer)
-    if (op := _CELLS.get(kind_of(cell))) is None or layer.outputs:
+    """The standard operator that computes a layer, if there is one."""
+    if kind_of(layer) is not Recurrent or layer.outputs:
         return None
-    if not all(np.isfinite(p.data).all() for p in cell.parameters()):  # see `_nan_in`
+    cell = layer.cell
+    while kind_of(cell) is VariationalDropout:  # which does nothing in evaluation mode
+        cell = cell.cell
+    op = _CELLS.get(kind_of(cell))
+    if op is None or any(np.isnan(p.data).any() for p in cell.parameters()):  # see `_nan_in`
         return None
-    attributes = {"hidden_size": cell.hidden_size}
-    if op == "GRU":
-        attributes["linear_before_reset"] = int(cell.reset_after)
-    if op == "RNN":
-        attributes["activations"] = (cell.nonlinearity.title(),)
-    return Operator(op, attributes, {name: p.shape for name, p in cell.named_parameters()})
-
-
-def _weights(op: str, cell: Any) -> dict[str, np.ndarray]:
-    """The cell's parameters as the inputs of its operator."""
-    arrays = arrays_of(cell)
+    arrays, attributes = arrays_of(cell), {"hidden_size": cell.hidden_size}
     weights = {
         role: np.concatenate([reordered(arrays[n], cell.gates, ONNX_GATES[op]) for n in names])
         for role, *names in [("W", "weight_ih"), ("R", "weight_hh"), ("B", "bias_ih", "bias_hh")]
         if names[0] in arrays
     }
-    if "peephole_i" in arrays:
+    if op == "GRU":
+        attributes["linear_before_reset"] = int(cell.reset_after)
+    if op == "RNN":
+        attributes["activations"] = [cell.nonlinearity.title()]
+    if kind_of(cell) is PeepholeLSTMCell:
         weights["P"] = np.concatenate([arrays[f"peephole_{gate}"] for gate in "iof"])
-    return weights
+    return Operator(op, attributes, weights)
+
+
+def share_a_node(layers: Sequence[Any]) -> bool:
+    """Whether two layers differ in the values of their weights alone, and have an operator."""
+    a, b = map(operator_for, layers)
+    return bool(a and b and a[:2] == b[:2] and a.weights.keys() == b.weights.keys())
 
 
 def _nan_in(add: Graph, x: str) -> str:
@@ -101,15 +97,15 @@ class LoopWriter:
             raise ValueError(f"{type(layers[0].cell).__name__} is real, but its input is complex")
         if x.dtype.kind != "c" and x.dtype != self.dtype:
             x = replace(x, name=self.add.cast(x.name, self.dtype), dtype=self.dtype)
-        operator = operator_for(layers[0])
-        name = f"{operator.op.lower() if operator else 'scan'}_{self._count}"
+        sides = [side for side in map(operator_for, layers) if side]
+        name = f"{sides[0].op.lower() if sides else 'scan'}_{self._count}"
         self._count += 1
 
         each = [initial_state(layer) for layer in layers]
         initial = {part: np.stack([state[part] for state in each]) for part in each[0]}
         starts = {part: self._start(f"{name}_{part}_in", rows) for part, rows in initial.items()}
-        if operator:
-            y, ends = self._native(name, operator, layers, x, starts, direction)
+        if sides:
+            y, ends = self._native(name, sides, x, starts, direction)
         else:
             y, ends = self._scan(name, layers[0], x, starts, direction)
         final = [replace(start, name=end) for start, end in zip(starts.values(), ends, strict=True)]
@@ -132,21 +128,12 @@ class LoopWriter:
         return replace(value, name=add("Expand", stored(rows).reshape(len(rows), 1, -1), batch))
 
     def _native(
-        self,
-        name: str,
-        operator: Operator,
-        layers: Sequence[Any],
-        x: Value,
-        starts: dict[str, Value],
-        direction: str,
+        self, name: str, sides: list[Operator], x: Value, starts: dict[str, Value], direction: str
     ) -> tuple[Value, list[str]]:
-        add, (op, attributes, _), count = self.add, operator, len(layers)
+        add, (op, attributes, roles), count = self.add, sides[0], len(sides)
         if op == "RNN":
             attributes["activations"] *= count
-        sides = [_weights(op, _inner_cell(layer)) for layer in layers]
-        given: dict[str, Any] = {
-            role: np.stack([side[role] for side in sides]) for role in sides[0]
-        }
+        given: dict[str, Any] = {r: np.stack([side.weights[r] for side in sides]) for r in roles}
         given |= {part: start.name for part, start in starts.items()}
         given["sequence_lens"] = add.cast("lengths", np.int32) if self.mask else ""
         order = ["W", "R", "B", "sequence_lens", *starts] + (["P"] if op == "LSTM" else [])
@@ -193,9 +180,8 @@ class LoopWriter:
         for i, now in enumerate(new if active else ()):  # a row that has ended keeps its state
             new[i] = replace(now, name=body.where(active, now.name, old[i].name, now.stored_dtype))
         for value in leaves((new, outputs)):
-            body.output(
-                value.name, body.new_name("out"), value.stored_dtype, [1, "batch", value.size]
-            )
+            shape = [1, "batch", value.size]
+            body.output(value.name, body.new_name("out"), value.stored_dtype, shape)
 
         sequences = [add("Unsqueeze", s, [1]) for s in (projected.name, self.mask) if s]
         ends = [add.new_name("end") for _ in new]

@@ -63,12 +63,10 @@ _OF_ANY: Operators = {
     "matmul": "MatMul",
 }
 _OF_FLOATS: Operators = _OF_ANY | {
-    **{name: name.title() for name in ("sqrt", "exp", "log", "tanh", "sin", "cos")},
+    **{op: op.title() for op in ("sqrt", "exp", "log", "tanh", "sin", "cos", "floor", "ceil")},
     "divide": "Div",
     "negative": "Neg",
     "power": "Pow",
-    "floor": "Floor",
-    "ceil": "Ceil",
     "rint": "Round",
     "trunc": lambda add, one, x: add("Mul", add("Sign", x), add("Floor", add("Abs", x))),
     "fmod": lambda add, one, a, b: add("Mod", a, b, fmod=1),
@@ -151,17 +149,14 @@ class Translation:
             if first.op == "constant":
                 return add("Gather", self.names[first], places), True
             return add("GatherElements", self.full(first), places, axis=-1), True
-        if node.op not in ("cast", "where", *_OF_FLOATS, *_OF_BOOLEANS):
-            raise ValueError(f"no ONNX operator is written for its {node.op}")
-        return self._elementwise(node), any(self.is_full[arg] for arg in node.args)
-
-    def _elementwise(self, node: Node) -> str:
-        args = [self.names[arg] for arg in node.args]
+        if node.op in ("forward_loop", "backward_loop"):
+            raise ValueError("a scan or while_loop inside a step cannot be written")
+        args, is_full = [self.names[a] for a in node.args], any(self.is_full[a] for a in node.args)
         if node.op == "cast":
-            return self.add.cast(args[0], node.dtype)
+            return add.cast(args[0], node.dtype), is_full
         if node.op == "where":
-            return self.add.where(args[0], args[1], args[2], node.dtype)
-        return self._apply(node.op, args, node.args[0].dtype, node.dtype)
+            return add.where(args[0], args[1], args[2], node.dtype), is_full
+        return self._apply(node.op, args, first.dtype, node.dtype), is_full
 
     def _apply(self, op: str, args: Sequence[Any], dtype: np.dtype, result: np.dtype) -> str:
         """`op` of values of `dtype`. Few operators take narrow integers, so those are widened.
@@ -170,7 +165,7 @@ class Translation:
         """
         add = self.add
         if (operator := _OPERATORS[dtype.kind].get(op)) is None:
-            raise ValueError(f"no ONNX operator is written for its {op} of {dtype} values")
+            raise ValueError(f"its {op} of {dtype} values cannot be written")
         wide = dtype if dtype.kind == "f" or dtype == np.uint64 else np.dtype(np.int64)
         args = [arg if wide == dtype else add.cast(arg, wide) for arg in args]
         one = wide.type(1)

@@ -19,7 +19,7 @@ from ...recurrent.compose import joined, merged
 from ...recurrent.layer import checked_steps
 from ..layout import kind_of, refusal
 from .graph import Graph
-from .loops import LoopWriter, operator_for
+from .loops import LoopWriter, share_a_node
 from .values import Value, traced
 
 
@@ -60,17 +60,16 @@ def to_onnx(
         ```
     """
     if not isinstance(model, Network | Layer | Cell):
-        raise TypeError(f"model must be a Network, layer or cell, but got {type(model).__name__}")
+        raise TypeError(f"to_onnx takes a Network, layer or cell, but got {type(model).__name__}")
     options = arguments.flag("lengths", lengths), arguments.flag("state", state)
     network = model if isinstance(model, Network) else Network(model, None, "every_step")
-    name = type(model).__name__
     x = _read_by_first_weights(model) if example is None else arguments.numbers("example", example)
-    what = f"to_onnx cannot write this {name} for steps of shape {x.shape[2:]} (see example=)"
-    with refusal(what), mode(network, False), no_grad():
+    note = f"If a step of its input does not have the shape {x.shape[2:]}, pass example=."
+    with refusal("to_onnx cannot write the model", note), mode(network, False), no_grad():
         checked_steps(network.body, x, None, None, None, None, context)
         writer = _Writer(model.dtype, x, *options, context or {})
         writer.network(network)
-        proto = writer.add.model(name)
+        proto = writer.add.model(type(model).__name__)
     if path is not None:
         writer.add.onnx.save(proto, path, "protobuf")
     return proto
@@ -111,9 +110,8 @@ class _Writer:
         if lengths:
             self.lengths = add.input("lengths", np.int64, ["batch"])
             times = add("Range", 0, add("Gather", add("Shape", "x"), 1), 1)
-            self.mask = add(
-                "Less", add("Unsqueeze", times, [1, 2]), add("Unsqueeze", "lengths", [1])
-            )
+            column = add("Unsqueeze", times, [1, 2])
+            self.mask = add("Less", column, add("Unsqueeze", "lengths", [1]))
         self.loops = LoopWriter(add, self.dtype, self.mask, streaming)
         for name, value in context.items():
             self.loops.context[name] = self.input(f"context_{name}", arguments.numbers(name, value))
@@ -207,11 +205,9 @@ class _Writer:
         sides = layer.forward_layer, layer.reverse_layer
         if sides == (None, None):
             raise ValueError("a Bidirectional is empty: add() a layer to it first")
-        if None not in sides and layer.merge == "concat" and not reverse:
-            pair = sides[0], sides[1].layer
-            one, other = (kind_of(side) is Recurrent and operator_for(side) for side in pair)
-            if one and one == other:
-                return self.loops.write(pair, x, "bidirectional")
+        pair = sides[0], sides[1] and sides[1].layer
+        if layer.merge == "concat" and not reverse and share_a_node(pair):
+            return self.loops.write(pair, x, "bidirectional")
         results = [(None, None) if side is None else self.layer(side, x, reverse) for side in sides]
         ys, states = zip(*results, strict=True)
         return self.traced(layer.merge, lambda merge, a, b: merged(merge, a, b, 2), *ys), states

@@ -13,9 +13,10 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from ...autograd import Tensor
+from ...autograd.gradients import conjugated
 from ...autograd.modes import grad_mode
 from ...autograd.tape import backpropagate
-from ...autograd.tensor import conjugated, wrap
+from ...autograd.tensor import wrap
 from ...autograd.trees import leaves, map_leaves, walk
 from ...nn import Module, Parameter, functional_call, seeded
 
@@ -235,7 +236,8 @@ class TorchModule(_Part):
         for name in self._parts:
             _run_hooks(name, self.get_submodule(name))
         sources: Sources = {}
-        replaced, used = {}, {}
+        used: dict[_Shared, Any] = {}
+        replaced = {}
         for name, pair in self._pairs.items():
             tensor = self._tensor(name)
             if pair in used and used[pair] is not tensor:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...autograd import Tensor
+from ...autograd.trees import leaves, members, rebuild
 from ...models import LSTMNetwork, StackedLSTM
 from ...recurrent import Cell, State
 from ..layout import require
@@ -24,12 +25,12 @@ def state_from_torch(layer: Any, state: Any) -> Any:
         return _converted(lambda part: Tensor(as_array(part)), state)
     template = layer.init_hidden(1)
     cells = _cell_states(template)
-    parts = [as_array(part) for part in (state if isinstance(state, tuple | list) else [state])]
+    parts = [as_array(part) for part in leaves(state)]
     rows = () if isinstance(layer, Cell) else (len(cells),)
     batch = parts[0].shape[-2:-1] if parts and parts[0].ndim == len(rows) + 2 else ("batch",)
     for cell in cells:
         if (got := [p.shape for p in parts]) != (due := [rows + batch + p.shape[1:] for p in cell]):
-            raise ValueError(f"state has the shapes {got}, expected {due} for {cell._fields}")
+            raise ValueError(f"state_from_torch got the shapes {got}, expected {due}")
     each = zip(*parts, strict=True) if rows else iter([parts])
     return _map_cells(lambda cell: cell._make(map(Tensor, next(each))), template)
 
@@ -48,7 +49,7 @@ def state_to_torch(layer: Any, state: Any) -> Any:
     if not isinstance(layer, Cell):
         cells = _cell_states(state)
         if len({tuple(part.shape for part in cell) for cell in cells}) != 1:
-            raise ValueError("PyTorch's layout needs the same parts and widths in every cell")
+            raise ValueError("state_to_torch needs the same parts and widths in every cell")
         state = [torch.stack(parts) for parts in zip(*cells, strict=True)]
     return state[0] if len(state) == 1 else tuple(state)
 
@@ -59,9 +60,9 @@ def _map_cells(function: Callable[[Any], Any], state: Any) -> Any:
         return None
     if not isinstance(state, tuple | list):
         raise ValueError("state must hold a tuple of arrays for each cell, but got a bare array")
-    if isinstance(state, State) or (state and all(hasattr(part, "shape") for part in state)):
+    if isinstance(state, State) or {hasattr(part, "shape") for part in state[:]} == {True}:
         return function(state)
-    return getattr(state, "_make", type(state))([_map_cells(function, part) for part in state])
+    return rebuild(state, {key: _map_cells(function, part) for key, part in members(state)})
 
 
 def _converted(convert: Callable[[Any], Any], state: Any) -> Any:

@@ -14,6 +14,7 @@ from nnrnn.interop.onnx.nodes import Translation
 from nnrnn.trace.graph import Node
 from tests.interop.onnx.test_writer import BODIES, batch, randomised, runner
 
+pytestmark = pytest.mark.slow  # each test needs an oracle
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 PAIRWISE = [np.add, np.multiply, np.maximum, np.minimum, np.less, np.greater_equal, np.not_equal]
 SIGNED = [np.subtract, np.floor_divide, np.remainder, np.fmod, np.less_equal, np.greater, np.equal]
@@ -102,7 +103,8 @@ def test_integer_outputs_are_padded_and_read_out(dtype, readout):
     assert_allclose(y, model(x, lengths=lengths).data, 1e-6)
 
 
-def test_a_node_with_no_operator_is_refused_by_name():
+@pytest.mark.parametrize(("op", "name"), [("new", "its new"), ("forward_loop", "while_loop")])
+def test_a_node_with_no_operator_is_refused_by_name(op, name):
     x = Node("input", (), 1, np.dtype(np.float32))
-    with pytest.raises(ValueError, match="its novelty"):
-        Translation(Graph(), {x: "x"}, [Node("novelty", (x,), 1, x.dtype)])
+    with pytest.raises(ValueError, match=name):
+        Translation(Graph(), {x: "x"}, [Node(op, (x,), 1, x.dtype)])

@@ -101,6 +101,7 @@ def test_onnxs_own_node_tests_pass(engine):
             np.testing.assert_allclose(result, expected, 1e-5, 1e-6, err_msg=case.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
 @pytest.mark.parametrize(
     ("op", "roles", "attributes"),
@@ -206,6 +207,7 @@ def test_external_data_is_read_and_named_when_it_is_missing(tmp_path):
         from_onnx(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("expanded", [False, True])
 def test_a_stored_initial_state_becomes_the_layers_own(expanded):
     stored, start = weights("LSTM", 2), random(2, 1, 4)
@@ -265,6 +267,7 @@ def test_weights_that_are_stored_as_integers_are_read(opset):
     same_weights(only(model), only(single(stored=stored)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize("direction", ["forward", "bidirectional"])
 def test_a_quantised_lstm_comes_in_as_floats_when_asked(direction, per_channel, tmp_path):
@@ -329,6 +332,7 @@ def test_a_link_to_any_other_folder_is_refused(linked, tmp_path):
         from_onnx(linked[1])
 
 
+@pytest.mark.slow
 def test_the_zero_state_of_old_pytorch_exports_is_understood():
     stored = weights()
     nodes = [

@@ -9,6 +9,7 @@ from nnrnn.interop import to_onnx
 from tests.interop.onnx.test_writer import BODIES as NATIVE, batch, runner
 from tests.interop.parity import close
 
+pytestmark = pytest.mark.slow  # each test needs an oracle
 LENGTHS = np.array([5, 0, 1, 3])
 
 
@@ -155,7 +156,7 @@ def test_an_input_that_the_first_weights_do_not_read_needs_an_example():
         Stack(np.tanh).add(nnrnn.GRUCell(6, 2), depends=(1, 2)),
         Stack(Bidirectional(np.sin, np.cos), Linear(6, 2), nnrnn.GRUCell(2, 2)),
     ):
-        with pytest.raises(ValueError, match=r"to_onnx.*\(6,\).*example="):
+        with pytest.raises(ValueError, match=r"(?s)to_onnx.*shape \(6,\), pass example="):
             to_onnx(body)
         agree(Network(body), example=batch(1, 1))
 

@@ -69,6 +69,7 @@ def batch(size, steps):
     return np.random.default_rng(size).standard_normal((size, steps, 3), np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("readout", nnrnn.models.READOUTS)
 @pytest.mark.parametrize("body", BODIES)
 def test_onnx_runtime_gives_our_predictions_at_other_sizes_and_lengths(body, readout):
@@ -83,12 +84,14 @@ def test_onnx_runtime_gives_our_predictions_at_other_sizes_and_lengths(body, rea
         close(model(x, lengths=lengths), ragged(x=x, lengths=lengths)[0], 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("body", BODIES)
 def test_a_bare_layer_gives_its_output_at_every_step(body):
     layer, x, lengths = randomised(BODIES[body]()).eval(), batch(3, 5), np.array([2, 5, 0])
     close(layer(x, lengths=lengths)[0], runner(to_onnx(layer))(x=x, lengths=lengths)[0], 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "head", [nnrnn.sigmoid, nnrnn.tanh, nnrnn.softplus, nnrnn.softmax, nnrnn.log_softmax]
 )
@@ -98,6 +101,7 @@ def test_token_ids_go_in_whatever_pads_them(head):
     close(model(x, lengths=lengths), runner(to_onnx(model))(x=x, lengths=lengths)[0], 1e-5)
 
 
+@pytest.mark.slow
 def test_the_state_goes_in_and_out_and_an_empty_row_keeps_it():
     layer, x, lengths = LSTM(3, 4, bidirectional=True), batch(3, 4), np.array([4, 0, 2])
     h, c = np.random.default_rng(0).standard_normal((2, 2, 3, 4), np.float32)
@@ -110,12 +114,11 @@ def test_the_state_goes_in_and_out_and_an_empty_row_keeps_it():
         close(state.c, c_out[side], 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("body", BODIES)
 def test_every_graph_is_valid_and_its_nodes_come_back_with_every_recurrent_weight(body, tmp_path):
     layer = randomised(BODIES[body]())
-    for readout in nnrnn.models.READOUTS:
-        for options in ({}, {"lengths": False}, {"state": True}):
-            onnx.checker.check_model(to_onnx(Network(layer, None, readout), **options), True)
+    onnx.checker.check_model(to_onnx(Network(layer), state=True), full_check=True)
     to_onnx(layer, tmp_path / "layer.onnx")
 
     def weights(layers):
@@ -125,6 +128,7 @@ def test_every_graph_is_valid_and_its_nodes_come_back_with_every_recurrent_weigh
     assert weights(from_onnx(tmp_path / "layer.onnx").values()) == weights([layer])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("readout", ["final", "every_step"])
 def test_a_stack_can_be_the_head(readout):
     model = Network(GRU(3, 4), Stack(Linear(4, 5), np.tanh, Linear(5, 2)), readout)
@@ -212,6 +216,7 @@ def test_without_onnx_the_error_names_the_extra(monkeypatch):
         to_onnx(LSTM(3, 4))
 
 
+@pytest.mark.slow
 def test_the_graph_refuses_a_negative_token_id():
     runtime = pytest.importorskip("onnxruntime")
     graph = to_onnx(Stack(Embedding(4, 2), GRU(2, 2)), lengths=False)

@@ -8,6 +8,7 @@ from nnrnn import Bidirectional, Dropout, GRUCell, LSTMCell, Recurrent, Stack
 from nnrnn.interop import from_torch, state_from_torch, state_to_torch, to_torch
 from tests.interop.parity import close, stack_gradient, values
 
+pytestmark = pytest.mark.slow  # each test needs an oracle
 torch = pytest.importorskip("torch")
 nn = torch.nn
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported")

@@ -216,6 +216,8 @@ WORKER = """
 import sys, numpy as np, torch, nnrnn
 from torch import distributed
 
+
+pytestmark = pytest.mark.slow  # each test needs an oracle
 folder, rank = sys.argv[1], int(sys.argv[2])
 distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
 nnrnn.manual_seed(rank)  # the weights of the first process must reach the second
@@ -230,7 +232,6 @@ distributed.destroy_process_group()
 """
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface as Linux does")
 def test_two_processes_get_the_gradients_of_one(x, tmp_path):
     torch.save(x.detach(), tmp_path / "x")

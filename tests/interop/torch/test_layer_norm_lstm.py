@@ -9,6 +9,7 @@ import nnrnn
 from nnrnn.interop import from_torch, state_from_torch, state_to_torch, to_torch
 from tests.interop.parity import close, network_parameter, values
 
+pytestmark = pytest.mark.slow  # each test needs an oracle
 torch = pytest.importorskip("torch")
 
 

@@ -37,6 +37,7 @@ def test_outputs_and_all_gradients_equal_those_stored_from_pytorch(name, engine)
         )
 
 
+@pytest.mark.slow
 def test_arrays_load_none_of_the_optional_packages():
     code = (
         "import sys, numpy, nnrnn.interop as i;"
@@ -104,6 +105,7 @@ def test_importing_shares_no_memory_and_draws_no_random_numbers():
     assert not any(np.shares_memory(p.data, a) for p in layer.parameters() for a in arrays.values())
 
 
+@pytest.mark.slow
 def test_an_open_safetensors_file_is_read(tmp_path):
     safetensors = pytest.importorskip("safetensors")
     pytest.importorskip("safetensors.numpy").save_file(under("GRU.weights."), tmp_path / "gru")
