@@ -130,7 +130,8 @@ def as_tensor(value: Any) -> Tensor:
 def hidden_recurrence(name: str) -> TypeError:
     """The error for a per-step function that runs `name` along the time axis."""
     return TypeError(
-        f"a module or function that must treat each step on its own runs {name} over time, where "
-        "it would get no lengths, resets or carried state. For x + layer(x), use "
-        "nnrnn.Residual(layer). For anything else, subclass nnrnn.Layer, whose run() gets those."
+        f"a module or function that must treat each step on its own runs {name}, which would get "
+        "no lengths, resets or carried state. For x + layer(x), use nnrnn.Residual(layer). For "
+        "anything else, such as a loop over the letters of each word, subclass nnrnn.Layer and "
+        "call it in run()."
     )

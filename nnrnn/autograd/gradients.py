@@ -9,8 +9,9 @@ import numpy as np
 
 from .modes import complex_step
 
-#: What a rule computes with: an ndarray, or a `StandIn` for one.
-Array: TypeAlias = Any
+#: What a rule computes with: an ndarray, or a `StandIn` for one. A type checker accepts any value
+#: for it, and then allows only what an ndarray can do.
+Array: TypeAlias = np.ndarray | Any
 
 
 class StandIn:
@@ -55,7 +56,7 @@ def read_only(array: Array) -> Array:
     """A view of `array` that refuses writes. A NumPy scalar becomes an array with no axes."""
     if isinstance(array, (np.ndarray, np.generic)):
         array = np.asarray(array).view()
-        array.setflags(False)
+        array.setflags(write=False)
     return array
 
 

@@ -148,7 +148,8 @@ def walk(
         if node.backward is None:
             raise _freed(node)
         # Every op that read these results has been visited, so their sums are complete.
-        upstream, is_reached = [None] * len(node.results), False
+        upstream: list[Array] = [None] * len(node.results)
+        is_reached = False
         for tensor in results:
             if tensor in sparse:
                 add([tensor], sparse.pop(tensor).result(), "indexing")

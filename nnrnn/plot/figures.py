@@ -204,7 +204,14 @@ def influence(model: Module, x: Any, *, ax: Axes | None = None, **sequence_argum
 
 
 def overview(
-    model: Module, history: History, x: Any, y: Any, *, loss: Measure, lengths: Any = None
+    model: Module,
+    history: History,
+    x: Any,
+    y: Any,
+    *,
+    loss: Measure,
+    lengths: Any = None,
+    per_step: bool | None = None,
 ) -> Figure:
     """One figure with a model's training curves, gradient flow, influence and gates.
 
@@ -218,12 +225,13 @@ def overview(
         y: Their targets.
         loss: The loss whose gradient is drawn.
         lengths: The real length of each row of a padded `x`.
+        per_step: Whether the model has an output for each step, as for `fit`.
     """
     require()
     from matplotlib.figure import Figure
 
     criterion = Criterion("loss", loss)
-    batch = Stored(model, criterion, x, y, lengths).samples.batch()
+    batch = Stored(model, criterion, x, y, lengths, per_step=per_step).samples.batch()
     with mode(model, training=False), taping(model), record(model) as traces:
         value, _ = criterion(forward(model, batch), batch)
     backpropagate([(value, np.ones_like(value.data))])

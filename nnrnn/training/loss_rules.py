@@ -42,10 +42,6 @@ def loss(
     return unmask(value, keep) if divisor is None and keep is not None else value, backward
 
 
-def mean_squared_error(x: Any, target: Any) -> Any:  # MOVING: until losses.py has no shortcut
-    return loss(x, target, rule=squared_error, keep=None, divisor=target.size)
-
-
 def _floating(array: Array, dtype: Any) -> Array:
     return array if array.dtype.kind in "fc" else array.astype(dtype)
 

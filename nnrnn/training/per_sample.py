@@ -39,7 +39,13 @@ _ELEMENTWISE = [OPS[name] for name in ("abs", "exp", "relu", "sigmoid", "softplu
 
 
 def per_sample_grads(
-    model: Module, x: Any, y: Any, *, loss: Measure, lengths: Any = None
+    model: Module,
+    x: Any,
+    y: Any,
+    *,
+    loss: Measure,
+    lengths: Any = None,
+    per_step: bool | None = None,
 ) -> dict[str, Array]:
     """For each sample, the gradient that a batch of that sample alone would give.
 
@@ -51,6 +57,7 @@ def per_sample_grads(
         y: The targets, likewise.
         loss: A function of `(output, target)`, as for `fit`.
         lengths: The real length of each row of a padded `x`.
+        per_step: Whether the model has an output for each step, as for `fit`.
 
     Returns:
         A `(batch, *parameter.shape)` array for each parameter that is not frozen, by name.
@@ -64,7 +71,7 @@ def per_sample_grads(
         ```
     """
     criterion = Criterion("loss", loss)
-    batch = Stored(model, criterion, x, y, lengths).samples.batch()
+    batch = Stored(model, criterion, x, y, lengths, per_step=per_step).samples.batch()
     named = {name: p for name, p in model.named_parameters() if p.requires_grad}
     parameters: list[Tensor] = list(named.values())
     shape = batch.size, sum(p.size for p in parameters)

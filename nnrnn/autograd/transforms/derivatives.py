@@ -92,9 +92,9 @@ def value_and_grad(function: Callable[..., Any]) -> Callable[..., tuple[Any, Any
         given = leaves((x, args, kwargs))
         record = _is_differentiated(y, given, start)
         seeds = [(y, np.ones(y.shape, y.dtype))] if y.requires_grad else []
-        grads = map(or_zeros, gradients(seeds, points, record), map(data_of, points))
+        found = map(or_zeros, gradients(seeds, points, record), map(data_of, points))
         value, *grads = as_results(
-            [y if record else y.data, *map(conjugated, grads)],
+            [y if record else y.data, *map(conjugated, found)],
             any(isinstance(leaf, Tensor) for leaf in given),
         )
         return value, unflatten(x, map(differentiable, grads) if record else grads)
@@ -109,8 +109,8 @@ def _one_number(y: Any) -> Tensor:
         raise TypeError(f"function must return one number, such as a sum, but returned {got}")
     if is_complex(y):
         raise TypeError("function must return a real number. Take its .real, or its abs().")
-    y = y if isinstance(y, Tensor) else wrap(inexact(y, "the function's result"))
-    return y.reshape(()) if y.shape else y
+    tensor = y if isinstance(y, Tensor) else wrap(inexact(y, "the function's result"))
+    return tensor.reshape(()) if tensor.shape else tensor
 
 
 def _is_differentiated(result: Any, given: Sequence[Any], start: int) -> bool:
@@ -251,7 +251,7 @@ def jacobian(function: Callable[[Tensor], Any], x: Any) -> Any:
         # Few Jacobians are ever differentiated, so the graph of one is built only when needed.
         with grad_mode(True):
             matrix = _matrix(y, point, record=True)
-        seeds = [(matrix, dmatrix)] if _is_recorded(matrix) else []
+        seeds: list[Any] = [(matrix, dmatrix)] if _is_recorded(matrix) else []
         return gradients(seeds, outside, record, through=False)
 
     return attach(

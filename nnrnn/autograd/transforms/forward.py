@@ -234,8 +234,8 @@ def transposed(node: Node, backward: Any, tangents: Sequence[Any], record: bool)
     """Apply the transpose of a node's backward pass to the tangents of its inputs."""
     probes = [probe(y) if y.dtype.kind in "fc" else np.zeros_like(y) for y in node.results]
     with on_tensors(node), np.errstate(all="ignore"):
-        grads = node.one_for_each_input(backward(*probes))
-    seeds = []
+        grads: Sequence[Any] = node.one_for_each_input(backward(*probes))
+    seeds: list[Any] = []
     for grad, tangent in zip(grads, tangents):  # noqa: B905
         if tangent is not None and type(grad) is Sparse:
             grad, tangent = grad.values, tangent[grad.at]

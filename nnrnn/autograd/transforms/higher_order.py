@@ -106,7 +106,7 @@ class _RecordedSum(SparseSum):
         total, places = np.zeros_like(self.like), [part.at for part in self.parts]
         for at, values in self.parts:
             Sparse(at, data_of(values)).add_to(total)
-        sources = [values if needs_grad(values) else None for _, values in self.parts]
+        sources: list[Any] = [values if needs_grad(values) else None for _, values in self.parts]
         if all(source is None for source in sources):
             return [total]
         return [

@@ -91,7 +91,8 @@ def clip_unchecked(parameters: list[Tensor], max_norm: float) -> float:
         factor: Any = max_norm / norm
         factor = factor if factor > 1e-30 else np.float64(factor)  # too small for float32
         for parameter, grad in zip(parameters, grads, strict=True):
-            if grad is (record := record_of(parameter)).applied:  # by another optimiser
+            record = record_of(parameter)
+            if parameter.grad is record.applied:  # by another optimiser
                 parameter.grad = record.applied = read_only(np.asarray(grad * factor, grad.dtype))
             else:
                 parameter.grad *= factor
