@@ -377,12 +377,6 @@ BUGS = {
         },
     ),
     "upstream ignored": unary(lambda x: np.tanh(x).sum(), dtanh, lambda dy, x: dtanh(1, x)),
-    "upstream overwritten": unary(
-        np.tanh, dtanh, lambda dy, x: np.multiply(dy, dtanh(1, x), out=dy)
-    ),
-    "input overwritten": unary(
-        np.exp, lambda dy, x: dy * np.exp(x), lambda dy, x: dy * np.exp(x, out=x)
-    ),
     "wrong shape": unary(lambda x: np.tanh(x), dtanh, lambda dy, x: dtanh(dy, x)[None]),
     "NaN at zero": unary(
         lambda x: abs(x), lambda dy, x: dy * np.sign(x), lambda dy, x: dy * x / abs(x), with_zeros
@@ -437,6 +431,10 @@ AWKWARD = {
     "aliased inputs": partial(product, same=True),
     "dropout with its own generator": partial(dropout, bug=False, own_generator=True),
     "forward works in place": unary(lambda x: np.tanh(x, out=x), dtanh),
+    "backward overwrites its upstream": unary(
+        np.tanh, lambda dy, x: np.multiply(dy, dtanh(1, x), out=dy)
+    ),
+    "backward overwrites its input": unary(np.exp, lambda dy, x: dy * np.exp(x, out=x)),
     "backward returns its upstream": unary(lambda x: x, lambda dy, x: dy),
     "ReLU on its kink": unary(relu, lambda dy, x: dy * (x >= 0), inputs=with_zeros),
     "ReLU 1e-9 from its kink": unary(

@@ -1,9 +1,7 @@
 """`nnrnn check`: check everything that is built in, or one thing from a user's file."""
 
 import argparse
-import copy
 import json
-import os
 import runpy
 import sys
 import traceback
@@ -28,8 +26,8 @@ from nnrnn.testing import (
     check_object,
     gradcheck,
 )
-from nnrnn.testing.adapters.calls import is_loss_and_gradient
-from nnrnn.testing.adapters.isolation import is_module
+from nnrnn.testing.adapters.modules import is_module
+from nnrnn.testing.adapters.objects import is_layer
 from nnrnn.testing.examples import arguments_for
 from nnrnn.testing.report import combine, crash, deliver
 
@@ -55,8 +53,13 @@ def add_parser(subparsers: Any) -> None:
         nargs="?",
         metavar="FILE:NAME",
         help="a cell, layer, module or function of nnrnn, PyTorch or JAX; an object with forward "
-        "and backward; a function that returns (loss, gradient); a step for scan; or NAME_forward "
+        "and backward; a step for scan; or NAME_forward "
         "with NAME_backward. The file's NAME_inputs() or example_inputs() returns its arguments",
+    )
+    parser.add_argument(
+        "--returns-gradient",
+        action="store_true",
+        help="the function returns (loss, gradient): check that gradient",
     )
     parser.add_argument(
         "--order", type=int, choices=(1, 2), default=1, help="2 for second derivatives"
@@ -69,8 +72,11 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     """Run the checks, print the result and return the exit status."""
     with seeded(0):
-        if args.target is None and (args.order == 2 or args.time_axis is not None):
-            print("nnrnn check: error: --order and --time-axis need a FILE:NAME", file=sys.stderr)
+        if args.target is None and (
+            args.order == 2 or args.time_axis is not None or args.returns_gradient
+        ):
+            options = "--order, --time-axis and --returns-gradient"
+            print(f"nnrnn check: error: {options} need a FILE:NAME", file=sys.stderr)
             return USAGE
         if args.target is None:
             return _check_built_ins(args)
@@ -81,20 +87,12 @@ def run(args: argparse.Namespace) -> int:
             print(f"nnrnn check: error: {error}", file=sys.stderr)
             return USAGE
         except (Exception, SystemExit) as error:  # Python's status 1 would mean a wrong gradient
-            _print_traceback(error)
+            traceback.print_exception(error)
             return USAGE
     if report.error:
-        _print_traceback(report.error)
+        traceback.print_exception(report.error)
     print(report.to_json() if args.json else report)
     return STATUS[report.verdict]
-
-
-def _print_traceback(error: BaseException) -> None:
-    """Print a traceback from the first frame of the user's code, or whole if it has none."""
-    start, ours = error.__traceback__, (str(Path(__file__).parents[1]) + os.sep, "<frozen ")
-    while start and start.tb_frame.f_code.co_filename.startswith(ours):
-        start = start.tb_next
-    traceback.print_exception(type(error), error, start or error.__traceback__)
 
 
 def _check_built_ins(args: argparse.Namespace) -> int:
@@ -217,7 +215,9 @@ def _check_named(scope: dict[str, Any], name: str, args: argparse.Namespace) -> 
         return check(*arguments, raise_exception=False, **keywords)
 
     function = scope.get(forward) or scope.get(stem)
-    has_methods = hasattr(subject, "forward") and hasattr(subject, "backward")
+    has_methods = is_layer(subject)
+    if args.returns_gradient and callable(subject):
+        return first_order(check_gradient, subject, *inputs())
     if (
         function
         and backward in scope
@@ -243,18 +243,9 @@ def _check_named(scope: dict[str, Any], name: str, args: argparse.Namespace) -> 
         return _check_module(
             loop.scan, (subject, given[0]["xs"], given[0]["state"]), **options, **rest
         )
-    if not (is_module(subject) or _is_automatic(subject)) and _returns_gradient(subject, given):
-        return first_order(check_gradient, subject, *given)
     return _check_module(subject, given, context, **options)
 
 
 def _is_automatic(subject: Any) -> bool:
     """Whether `subject` is an op, a `torch.autograd.Function` or a `jax.custom_vjp`."""
     return any(hasattr(subject, name) for name in ("rule", "setup_context", "defvjp", "defjvp"))
-
-
-def _returns_gradient(function: Any, inputs: tuple[Any, ...]) -> bool:
-    try:
-        return is_loss_and_gradient(function(*copy.deepcopy(inputs)), inputs)
-    except Exception:  # a function of tensors need not take arrays
-        return False

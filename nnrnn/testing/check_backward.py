@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Array
-from ..autograd.trees import CONTAINERS, members
 from .adapters.calls import (
     Call,
     by_name,
@@ -22,11 +21,10 @@ from .adapters.calls import (
     map_named,
     positional,
     title,
-    watch_backward,
     widened,
 )
-from .adapters.isolation import containers, reachable
 from .adapters.libraries import Library, to_numpy
+from .adapters.objects import attributes, copy_with, follow, is_layer
 from .numerics.problem import Problem, TimeAxis, Values
 from .numerics.verdict import judge
 from .report import Report, deliver, fail, inconclusive
@@ -34,6 +32,10 @@ from .report import Report, deliver, fail, inconclusive
 #: Runs the forward pass on a library's arrays. Returns the output, and a function from the
 #: upstream gradient to the gradients, by name.
 Forward = Callable[[dict[str, Any]], tuple[Any, Callable[[Any], dict[str, Any]]]]
+
+
+class WrongForm(TypeError):
+    """The code returns more than its entry point can place. That is no verdict on its numbers."""
 
 
 def check_backward(
@@ -51,10 +53,12 @@ def check_backward(
     Args:
         forward: `forward(*inputs)` returns an array, or a tuple of them.
         backward: `backward(dout, *inputs)` returns one gradient for each input, with None for
-            integers and masks. For several outputs it takes a tuple, or one argument for each.
+            integers and booleans. For several outputs it takes a tuple, or one argument for each.
+            It may change or use up what it is given.
         *inputs: Arrays, or dicts, lists and tuples of them. The functions get float64 copies.
         cache: Whether `forward` returns a cache last, which `backward` takes in place of the
-            inputs. By default, whether `backward` has a parameter called `cache`.
+            inputs. By default, whether `backward` has a parameter called `cache`, or has too few
+            parameters to take the inputs.
         time_axis: The axis along which the sequence runs, or a dict of them by input name.
         raise_exception: Raise `CheckError` unless the verdict is a pass.
         **constants: Passed along wherever the inputs are, and not differentiated.
@@ -65,8 +69,8 @@ def check_backward(
         ```
     """
     __tracebackhide__ = True
-    call = Call(forward, inputs, constants, [Library()], others=[backward])
-    cached = "cache" in [p.name for p in positional(backward)[1:]] if cache is None else cache
+    call = Call(forward, inputs, constants, [Library()])
+    cached = _takes_cache(backward, len(inputs)) if cache is None else cache
 
     def run(tensors: dict[str, Any]) -> Any:
         out, saved = _without_cache(call(tensors)) if cached else (call(copy.deepcopy(tensors)), 0)
@@ -74,8 +78,11 @@ def check_backward(
         return out, lambda dout: _by_input(_apply(backward, dout, *rest), call, every=True)
 
     report = _check(call, run, time_axis, f"your function {title(backward)}", every=True)
-    if not cached and isinstance(report.error, TypeError | ValueError | AttributeError):
-        report.notes.append("if forward returns (out, cache), pass cache=True")
+    if cache is None and not (cached or report) and isinstance(call.result(lambda y: y), tuple):
+        advice = "If the last is a cache for backward, pass cache=True, and otherwise cache=False"
+        if report.error:
+            raise TypeError(f"forward returns several values. {advice}.") from report.error
+        report.notes.append(f"forward returns several values. {advice}")
     return deliver(report, title(backward), raise_exception)
 
 
@@ -133,62 +140,56 @@ def check_object(
 
     Args:
         layer: Its `backward(dout)` returns the gradients of the inputs, and sets or adds to those
-            of the parameters. It is left unchanged.
+            of the parameters. Each call is made on a `copy.deepcopy` of it.
         *inputs: The arguments of `forward`, which gets float64 copies.
         parameters: Where each parameter and its gradient are: `{"W": "dW"}`, or with a path,
-            `{"params.W": "grads.W"}`. By default, every float array `W` that it has, with `dW`.
+            `{"params.W": "grads.W"}`. By default, each float array `W` goes with `dW`, also in
+            the layers that it holds.
         time_axis: The axis along which the sequence runs, or a dict of them by input name.
         raise_exception: Raise `CheckError` unless the verdict is a pass.
         **constants: Passed to `forward`, and not differentiated.
     """
     __tracebackhide__ = True
-    if not all(callable(getattr(layer, name, None)) for name in ("forward", "backward")):
+    if not is_layer(layer):
         raise TypeError(f"{title(layer)} must have forward and backward methods. Try gradcheck.")
     if not isinstance(parameters, Mapping | None):
         raise TypeError(f'parameters must be a dict such as {{"W": "dW"}}, but got {parameters!r}')
-    found, is_default = reachable([("", layer)], closures=False), parameters is None
+    found, is_default = attributes(layer), parameters is None
     if parameters is None:
-        names = [name for name, value in found if isinstance(value, np.ndarray) and is_float(value)]
+        names = [k for k, value in found.items() if hasattr(value, "__array__") and is_float(value)]
         parameters = {k: _with_d(k) for k in names if k not in map(_with_d, names)}
-    call = Call(layer.forward, inputs, constants, [Library()], layer)
+    call = Call(layer.forward, inputs, constants, [Library()], owner=())
     paths: dict[str, tuple[str, str]] = {}  # of each parameter and of its gradient
     for path, gradient in parameters.items():
-        for name, leaf in by_name({path: _follow(layer, path)}).items():
+        for name, leaf in by_name({path: follow(layer, path)}).items():
             if not is_float(leaf):
                 raise ValueError(
                     f"parameters names {name!r}, but {title(layer)} has no floats there"
                 )
             if np.ndim(leaf) and any(leaf is call.arrays[key] for key in paths):
                 raise ValueError(f"parameters names the array at {name!r} twice. Leave one out.")
-            key = f"self.{name}" if name in call.given else name
+            key = f"self.{name}" if name in call.known else name
             paths[key] = name, gradient + name.removeprefix(path)
-            call.arrays[key], call.values[key] = leaf, widened(leaf)
+            call.known[key], call.arrays[key], call.values[key] = leaf, leaf, widened(leaf)
+    named = {id(follow(layer, path)) for pair in paths.values() for path in pair}
+    call.known |= {f"self.{k}": value for k, value in found.items() if id(value) not in named}
     cached = "cache" in [p.name for p in positional(layer.backward)]
     is_loss = not inspect.signature(layer.backward).parameters  # it takes no upstream gradient
-    aliases = [(held, key, member) for held in containers(found) for key, member in members(held)]
-
-    def put(path: str, new: Any) -> None:
-        """Give these values to the array at `path`, and to its views and other names."""
-        if isinstance(old := _follow(layer, path), np.ndarray):
-            with suppress(TypeError, ValueError):
-                np.copyto(old, new)
-                new = old if old.dtype == new.dtype else new
-            for held, key in [(held, key) for held, key, member in aliases if member is old]:
-                held[key] = new
-        _follow(layer, path, new)
 
     def run(tensors: dict[str, Any]) -> Any:
-        for key, (path, gradient) in paths.items():
-            put(path, tensors[key])
-            if is_float(stored := _follow(layer, gradient)):
-                put(gradient, call.library.wrap(np.zeros_like(widened(stored)), False))
-        out, *saved = _without_cache(call(tensors)) if cached else (call(tensors),)
+        new = {path: tensors[key] for key, (path, _) in paths.items()}
+        for _, gradient in paths.values():
+            if is_float(stored := follow(layer, gradient)):
+                new[gradient] = call.library.wrap(np.zeros_like(widened(stored)), False)
+        twin, (args, keywords) = copy_with(layer, new), call.arguments(tensors)
+        result = twin.forward(*args, **keywords)
+        out, *saved = _without_cache(result) if cached else (result,)
 
         def backward(dout: Any) -> dict[str, Any]:
-            returned = layer.backward() if is_loss else _apply(layer.backward, dout, saved, {})
+            returned = twin.backward() if is_loss else _apply(twin.backward, dout, saved, {})
             grads = _by_input(returned, call)
             for key, (_, gradient) in paths.items():
-                grads[key] = _follow(layer, gradient)
+                grads[key] = follow(twin, gradient)
                 if grads[key] is None:
                     note = f"stored no {gradient}. Say where the gradients are with parameters="
                     if is_default:
@@ -198,81 +199,75 @@ def check_object(
 
         return out, backward
 
-    before = {path: _follow(layer, path) for pair in paths.values() for path in pair}
-    call.reach += before.items()  # `reachable` misses slots and class attributes
-    try:
-        report = _check(call, run, time_axis, f"your method {title(layer)}.backward", repeat=False)
-    finally:
-        for path, array in before.items():
-            _follow(layer, path, array)
+    report = _check(call, run, time_axis, f"your method {title(layer)}.backward")
+    if any(finding.name in paths and finding.true == 0 for finding in report.findings):
+        report.notes.append("it ran on a copy, so forward must read its parameters through self")
     return deliver(report, title(layer), raise_exception)
 
 
 def _check(
-    call: Call,
-    run: Forward,
-    time_axis: TimeAxis,
-    checked: str,
-    every: bool = False,
-    repeat: bool = True,
+    call: Call, run: Forward, time_axis: TimeAxis, checked: str, every: bool = False
 ) -> Report:
-    """Check the gradients that `run` gives. With `every`, no float input may be left without."""
+    """Check the gradients that `run` gives. With `every`, no float array may be left without."""
     values, fixed = call.values, {*call.held, *by_name(call.keywords)}
+    call.run = lambda tensors: run(tensors)[0]
     call.free = [name for name, leaf in call.arrays.items() if getattr(leaf, "requires_grad", 0)]
     floats = [name for name, a in values.items() if is_float(a) and a.size and name not in fixed]
 
     def forward(values: Values) -> list[Array]:
         with call.running(values) as tensors:
-            return [to_numpy(y) for y in float_leaves(run(tensors)[0])]
+            return [to_numpy(y) for y in float_leaves(call.run(tensors))]
 
     def backward(values: Values, upstream: list[Array]) -> Values:
+        """Every backward pass follows a forward pass of its own, and so gets a fresh cache."""
         with call.running(values) as tensors:
             out, pull_back = run(tensors)
+            seeds = (call.library.wrap(u, False) for u in upstream)
+            found = pull_back(map_named(lambda _, a: next(seeds) if is_float(a) else None, out))
+            return {name: widened(grad) for name, grad in found.items() if grad is not None}
 
-            def gradients(seeds: list[Any]) -> Values:
-                parts = iter(seeds)
-                found = pull_back(map_named(lambda _, a: next(parts) if is_float(a) else None, out))
-                return {k: widened(grad) for k, grad in found.items() if grad is not None}
-
-            seeds = [call.library.wrap(u, False) for u in upstream]
-            watched = {"an input": tensors, "the output": out}
-            return watch_backward(gradients, seeds, watched, repeat)
-
-    with call:
-        problem = Problem(values, floats, forward, backward)
-        # The first call is at other inputs, so that a stale cache from it gives a wrong gradient.
-        for factor in (0.99, 1):
-            moved = {name: np.array(factor * values[name]) for name in floats}
-            if grads := call.choose_library(partial(problem.try_out, moved)):
-                problem.free = [name for name in floats if name in grads]
-                break
+    # The first calls are at other inputs, so that a stale cache from them gives a wrong gradient.
+    moved = {name: np.array(0.99 * values[name]) for name in floats}
+    try:
+        call.discover(moved)
+    except Exception:  # they are outside the function's domain
+        call.discover(moved := {})
+    floats = [name for name in floats if name in values and name not in call.held]
+    problem = Problem(values, floats, forward, backward)
+    try:
+        if grads := call.choose_library(partial(problem.try_out, moved)):
+            problem.free = [name for name in floats if name in grads]
         for name in [name for name, array in values.items() if array.dtype.kind in "iu"]:
-            # Whole numbers are not constants if they get a gradient.
-            with suppress(Exception), np.errstate(all="ignore"):  # indices cannot be floats
-                if problem.try_out({name: values[name].astype(float)})[name].any():
-                    values[name] = values[name].astype(float)
-                    problem.free.append(name)
+            if problem.has_gradient(name):  # then these whole numbers are not constants
+                values[name] = values[name].astype(float)
+                problem.free.append(name)
         report = judge(problem, time_axis)
-    report.checked = checked
+    finally:
+        call.finish()
+    if isinstance(report.error, WrongForm):
+        raise report.error
+    report.checked, report.unchecked = checked, call.unchecked(problem.free)
+    # Without `every` an input may have no gradient, but then no part of it may have one.
     covered = {re.split(r"[.\[]", name)[0] for name in problem.free}
-    for name in [name for name in floats if name not in problem.free and values[name].ndim]:
-        advice = "If it is a constant, such as a target, pass it by keyword"
-        report.notes.insert(0, f"there was no gradient for {name}. {advice}")
-        is_mask = values[name].any() and np.isin(values[name], (0, 1)).all()
-        if report and not is_mask and (every or re.split(r"[.\[]", name)[0] in covered):
+    missing = [k for k in floats if k not in problem.free and type(call.arrays[k]) is not float]
+    if missing := [name for name in missing if every or re.split(r"[.\[]", name)[0] in covered]:
+        advice = "Return one, or pass a constant, such as a target or a mask, by keyword"
+        report.notes.insert(0, f"there was no gradient for {', '.join(missing)}. {advice}")
+        if report:
             report.verdict, report.cause = "inconclusive", "nothing to check"
     return report
 
 
-def _follow(value: Any, path: str, new: Any = None) -> Any:
-    """The value at a path such as `layers[0].W`, or None. If `new` is given, it is put there."""
-    for part in re.findall(r"[^.\[\]'\"]+", path):
-        holder = value
-        keys = {str(key): key for key, _ in members(holder) if isinstance(holder, CONTAINERS)}
-        value = holder[keys[part]] if part in keys else getattr(holder, part, None)
-    if new is not None and new is not value:
-        holder.__setitem__(keys[part], new) if part in keys else setattr(holder, part, new)
-    return value
+def _takes_cache(backward: Any, count: int) -> bool:
+    """Whether `backward` asks for a cache, or cannot take `count` inputs after its first."""
+    if "cache" in [p.name for p in positional(backward)[1:]]:
+        return True
+    try:
+        with suppress(ValueError):  # some built-ins have no signature
+            inspect.signature(backward).bind_partial(*range(1 + count))
+    except TypeError:
+        return True
+    return False
 
 
 def _scaled(grads: dict[str, Any], dloss: Any) -> dict[str, Any]:
@@ -314,11 +309,13 @@ def _by_input(grads: Any, call: Call, every: bool = False) -> dict[str, Any]:
         grads = grads if several and (len(inputs) > 1 or len(grads) == 1) else (grads,)
         options = [list(inputs), floats, arrays, [] if every else floats[: len(grads)]]
         if not (fits := [names for names in options if len(names) == len(grads)]):
-            fail(
-                "backward",
+            message = (
                 f"the number of gradients is {len(grads)}, for the inputs {', '.join(inputs)}. "
-                "Return one for each, in that order, with None for integers and masks",
+                "Return one for each, in that order, with None for integers, and nothing else"
             )
+            if len(grads) > len(inputs):
+                raise WrongForm(message)
+            fail("backward", message)
         grads = dict(zip(fits[0], grads, strict=True))
     given, found = by_name(grads), {}
     for name in by_name(inputs).keys() & call.values.keys():

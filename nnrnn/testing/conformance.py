@@ -21,7 +21,7 @@ from ..recurrent import Cell, CellRuleError, Layer, Recurrent, Reverse
 from ..recurrent.cell_step import has_own_backward
 from ..seeding import seeded
 from .adapters.calls import by_name, is_float, title, widened
-from .gradcheck import differentiated, whose_backward
+from .gradcheck import described, differentiated
 from .numerics.problem import Point, flatten, norm, same
 from .numerics.retry_inputs import disagreeing
 from .numerics.verdict import judge
@@ -87,7 +87,7 @@ def _cell_reports(cell: Cell, context: Any, compiled: bool, time: int | None) ->
         with differentiated(run, inputs, {}, cell) as (call, problem):
             if probe_first and not disagreeing(point := Point(problem(1)), point.x):
                 return Report("pass")
-            return whose_backward(judge(problem(1), {"x": time} if time else None), call)
+            return described(judge(problem(1), {"x": time} if time else None), call)
 
     # Roots and logarithms need positive numbers, and a covariance must stay near its start.
     for inputs in (draw(-1, 1), draw(0.1, 1), draw(0.1, 1, 0.05)):

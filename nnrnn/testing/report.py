@@ -8,10 +8,7 @@ import textwrap
 import traceback
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeAlias
-
-import numpy as np
 
 Verdict: TypeAlias = Literal["pass", "fail", "inconclusive"]
 MAX_LINES = 20
@@ -61,6 +58,7 @@ class Report:
             fraction of the largest element of the same gradient.
         findings: What is wrong.
         right: The gradients or rules that were found to be right.
+        unchecked: The float inputs and parameters whose gradients were not checked.
         notes: Whatever else a reader should know, such as what could not be seen.
         checked: Whose backward pass was checked.
         error: The exception that the checked code raised, with its traceback.
@@ -75,6 +73,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     checked: str = ""
     error: Exception | None = field(default=None, compare=False)
+    unchecked: list[str] = field(default_factory=list)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"error": None}  # not every exception can be pickled
@@ -90,7 +89,7 @@ class Report:
         rows = [("wrong gates", gates)]
         rows += [(finding.name, finding.message) for finding in self.findings[:4]]
         rows.append(("also wrong", listing(finding.name for finding in self.findings[4:])))
-        rows.append(("checked", self.checked))
+        rows += [("checked", self.checked), ("unchecked", ", ".join(self.unchecked))]
         if self and self.resolution is not None:
             text = f"an error of {self.resolution:.1e} of a gradient's largest element would show"
             rows.append(("resolution", text))
@@ -146,12 +145,8 @@ def inconclusive(cause: str, note: str) -> CheckError:
 
 
 def crash(name: str, error: Exception) -> Report:
-    """A failed check that gives an exception, and the user's line that led to it."""
-    libraries = str(Path(__file__).parents[1]), str(Path(np.__file__).parents[1])
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [f for f in frames if "cells" in f.filename or not f.filename.startswith(libraries)]
-    where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-    return replace(failure(name, f"raised {type(error).__name__}: {error}{where}"), error=error)
+    """A failed check that gives an exception."""
+    return replace(failure(name, f"raised {type(error).__name__}: {error}"), error=error)
 
 
 def deliver(report: Report, subject: str, raise_exception: bool) -> Report:
@@ -179,6 +174,7 @@ def combine(reports: dict[str, Report]) -> Report:
         findings = [replace(f, name=f.name or f'rule "{name}"') for f in report.findings]
         whole.findings += [finding for finding in findings if finding not in whole.findings]
         whole.notes += [note for note in report.notes if note not in whole.notes]
+        whole.unchecked += [name for name in report.unchecked if name not in whole.unchecked]
         if report and (report.right or not report.notes):  # a bare note: the check was skipped
             whole.right.append(name)
         elif report.findings:

@@ -115,8 +115,8 @@ def file(tmp_path):
     [
         *((name, 0, "pass") for name in ["forward", "backward", "cube", "Cell", "cell", "model"]),
         *((name, 1, "fail") for name in ["dense", "dense_forward", "dense_backward"]),
-        *((name, 0, "pass") for name in ["loss", "scale", "named", "step", "Biased"]),
-        *((name, 1, "fail") for name in ["wrong_loss", "wrong_scale", "cut_step"]),
+        *((name, 0, "pass") for name in ["scale", "named", "step", "Biased"]),
+        *((name, 1, "fail") for name in ["wrong_scale", "cut_step"]),
         ("single", 3, "inconclusive"),
     ],
 )
@@ -126,12 +126,20 @@ def test_the_status_and_the_json_give_the_verdict(file, capsys, name, status, ve
     assert (report["verdict"], report["subject"]) == (verdict, name)
 
 
+def test_a_flag_says_that_a_function_returns_its_gradient(file, capsys):
+    assert main(["check", f"{file}:loss", "--returns-gradient"]) == 0
+    assert main(["check", f"{file}:wrong_loss", "--returns-gradient"]) == 1
+    capsys.readouterr()
+    assert main(["check", f"{file}:wrong_loss"]) == 0
+    assert "not any gradient that the function itself returns" in capsys.readouterr().out
+
+
 def test_second_derivatives_and_a_time_axis_can_be_asked_for(file, capsys):
     assert main(["check", f"{file}:cube", "--order", "2"]) == 0
     assert "second derivatives" in capsys.readouterr().out
-    assert main(["check", f"{file}:wrong_loss", "--time-axis", "-1"]) == 1
+    assert main(["check", f"{file}:wrong_loss", "--returns-gradient", "--time-axis", "-1"]) == 1
     assert "time steps 0-2 of 3" in " ".join(capsys.readouterr().out.split())
-    assert main(["check", f"{file}:loss", "--order", "2"]) == main(["check", "--order", "2"]) == 2
+    assert main(["check", f"{file}:dense", "--order", "2"]) == main(["check", "--order", "2"]) == 2
 
 
 @pytest.mark.parametrize(("factor", "status"), [(1, 0), (1.2, 1)])
@@ -239,8 +247,8 @@ def test_an_autograd_function_may_be_named_with_apply(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("last_line", ["def backward(dy, x): return 1 // 0", "1 // 0"])
-def test_a_traceback_starts_in_the_users_file(file, capsys, last_line):
+def test_a_traceback_ends_in_the_users_file(file, capsys, last_line):
     file.write_text(f"def forward(x): return x\ndef example_inputs(): return [0.5]\n{last_line}")
     assert main(["check", f"{file}:forward"]) in (1, 2)
-    [frame] = [line for line in capsys.readouterr().err.splitlines() if "File " in line]
+    *_, frame = [line for line in capsys.readouterr().err.splitlines() if "File " in line]
     assert f'{file.name}", line 3' in frame

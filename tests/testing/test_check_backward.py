@@ -29,32 +29,69 @@ def dense_backward(dout, cache):
     return dout * slope @ w.T, x.T @ (dout * slope)
 
 
-def test_the_course_style_is_taken_by_option_or_by_the_name_cache():
+def test_a_cache_is_taken_by_option_by_its_name_or_if_the_inputs_do_not_fit():
     assert check_backward(dense, dense_backward, X, W).right == ["x", "w"]
-    assert check_backward(dense, lambda d, saved: dense_backward(d, saved), X, W, cache=True)
-    assert "cache=True" in check(dense, lambda d, saved: dense_backward(d, saved), X, W).notes[0]
+    assert check_backward(dense, lambda d, saved: dense_backward(d, saved), X, W)
+    pair = lambda x: (np.tanh(x), x), lambda d, saved: d.copy() * dtanh(1, saved)
+    assert check_backward(*pair, X, cache=True)
+    with pytest.raises(TypeError, match="pass cache=True"):
+        check(*pair, X)
     with pytest.raises(TypeError, match=r"must return \(out, cache\)"):
         check_backward(np.tanh, dtanh, X, cache=True)
 
 
-def test_a_backward_that_spoils_its_cache_fails():
+def test_a_backward_that_spoils_its_cache_passes():
     def backward(dout, cache):
         x, w, slope = cache
         slope *= dout
         return slope @ w.T, x.T @ slope
 
-    assert "second time" in check(dense, backward, X, W).findings[0].message
+    assert check(dense, backward, X, W)
 
 
-def test_a_backward_that_overwrites_the_output_fails():
+def test_a_backward_that_overwrites_the_output_and_its_upstream_passes():
     def backward(dout, cache):
-        return dout * np.subtract(1, cache**2, out=cache)
+        return np.multiply(dout, np.subtract(1, cache**2, out=cache), out=dout)
 
-    assert "overwrites the output" in str(check(lambda x: (np.tanh(x),) * 2, backward, X))
+    assert check(lambda x: (np.tanh(x),) * 2, backward, X)
 
 
 def test_a_backward_that_uses_up_its_cache_passes():
-    assert check(lambda x: (np.tanh(x), [x]), lambda dout, cache: dtanh(dout, cache.pop()), X)
+    def backward(dout, cache):
+        while cache:
+            dout = dtanh(dout, cache.pop())
+        return dout
+
+    assert check(lambda x: (np.tanh(np.tanh(x)), [x, np.tanh(x)]), backward, X)
+
+
+@pytest.mark.parametrize("k", [np.array(0.7), np.float32(0.7), np.ones(1), np.eye(3)])
+def test_none_for_a_float_array_never_passes_whatever_its_shape_or_values(k):
+    report = check(lambda x, k: x * k, lambda d, x, k: (d * k, None), X, k)
+    assert (report.verdict, report.unchecked) == ("inconclusive", ["k"])
+
+
+def test_the_report_names_all_that_it_did_not_check():
+    constants = {"y": W, "options": types.SimpleNamespace(w=W), "ids": np.arange(3)}
+    report = check(lambda x, k, **_: x * k, lambda d, x, k, **_: (d * k, None), X, 2.0, **constants)
+    assert report and "unchecked: k, y, anything in options\n" in str(report)
+    assert check_gradient(ridge, W[0], X, W[1]).unchecked == ["x", "y"]
+
+
+def test_more_results_than_inputs_are_an_error_and_not_a_verdict():
+    with pytest.raises(TypeError, match="number of gradients is 2"):
+        check_gradient(lambda w: (w @ w, 2 * w, np.tanh(w)), W[0], raise_exception=False)
+
+
+def test_an_epsilon_in_one_pass_gets_a_hint():
+    report = check(lambda x: np.log(x + 1e-5), lambda d, x: d / x, np.abs(X) + 0.1)
+    assert "epsilon" in report.notes[-1]
+
+
+def test_what_a_function_writes_to_its_own_objects_is_not_undone():
+    log = []
+    check_backward(lambda x: log.append(1) or np.tanh(x), dtanh, X)
+    assert len(log) > 10
 
 
 @pytest.mark.parametrize(
@@ -72,7 +109,7 @@ def test_a_backward_that_uses_up_its_cache_passes():
         (lambda a, k: a * k, lambda d, a, k: (d * k, np.sum(d * a)), [X, 2.0], ["a", "k"]),
         (lambda a, k: a * k, lambda d, a, k: d * k, [X, 2.0], ["a"]),
         (lambda a, ids: a[ids], lambda d, a, ids: d[::-1], [X, np.array([2, 1, 0])], ["a"]),
-        (lambda a, mask: a * mask, lambda d, a, mask: (d * mask, None), [X, np.eye(3)], ["a"]),
+        (lambda a, mask: a * mask, lambda d, a, mask: (d * mask, None), [X, X > 0], ["a"]),
         (lambda a, b: a - b, lambda d, a, b: {"db": -d, "da": d}, [X, W], ["a", "b"]),
         (lambda x, dx: x * dx, lambda d, x, dx: {"dx": d * x}, [2.0, X[0, 0]], ["dx"]),
         (lambda a, p: a - p["w"], lambda d, a, p: (d, {"dw": -d}), [X, {"w": W}], ["a", "p.w"]),
@@ -171,7 +208,7 @@ def test_an_error_in_backward_is_a_failure_that_keeps_its_traceback():
     def divides(dy, x):
         return 1 / 0
 
-    with pytest.raises(CheckError, match=r"ZeroDivisionError.*backward.py, line \d+") as raised:
+    with pytest.raises(CheckError, match="ZeroDivisionError") as raised:
         check_backward(np.tanh, divides, X)
     assert raised.value.__cause__.__traceback__
     assert "in divides" in json.loads(raised.value.report.to_json())["error"]
@@ -191,7 +228,7 @@ def test_bad_arguments_are_errors_and_not_verdicts():
 def test_inputs_and_random_streams_are_left_as_they_were():
     rng, legacy, x = np.random.default_rng(1), np.random.RandomState(1), X.copy()
 
-    def forward(x):
+    def forward(x, rng=rng, legacy=legacy):
         factor = rng.random() + legacy.rand() + np.random.rand() + random.random()  # noqa: NPY002
         return np.multiply(x, factor, out=x), factor
 
@@ -202,7 +239,7 @@ def test_inputs_and_random_streams_are_left_as_they_were():
         for seed in (legacy.seed, np.random.seed, random.seed):
             seed(1)
         if checking:
-            check_backward(forward, lambda dout, cache: dout * cache, x)
+            check_backward(forward, lambda dout, cache: dout * cache, x, rng=rng, legacy=legacy)
         states.append(forward(X.copy())[1])
     assert states[0] == states[1] != forward(X.copy())[1] != before
     np.testing.assert_array_equal(x, X)
@@ -257,7 +294,8 @@ def test_each_output_may_have_an_argument_of_its_own():
     def renamed(dh, dc, saved):
         return two_outputs_backward(dh, dc, saved)
 
-    assert "cache=True" in check(two_outputs, renamed, X, W).notes[0]
+    with pytest.raises(TypeError, match="cache=True"):
+        check(two_outputs, renamed, X, W)
     assert check(two_outputs, renamed, X, W, cache=True)
 
 
@@ -285,10 +323,9 @@ def test_the_complex_step_is_not_trusted_where_the_function_is_complex_inside(fa
 @pytest.mark.parametrize("factor", [1, 1.37])
 def test_a_wrapper_leaves_the_layer_with_the_values_that_it_was_given(factor):
     layer, weights = types.SimpleNamespace(W=W.astype("f"), b=W[0].copy()), W.astype("f")
-    original, hidden = layer.W, types.ModuleType("beyond reach")
 
     def forward(w, b):
-        layer.W = hidden.W = w
+        layer.W = w
         layer.b[...] = b.real
         return 1 + 1e-20 * (X @ layer.W) + b  # only the complex step sees w
 
@@ -296,9 +333,8 @@ def test_a_wrapper_leaves_the_layer_with_the_values_that_it_was_given(factor):
         return factor * 1e-20 * X.T @ dy, dy.sum(0)
 
     assert bool(check(forward, backward, weights, layer.b)) == (factor == 1)
-    assert layer.W is original
-    np.testing.assert_equal([layer.W, layer.b, hidden.W], [weights, W[0], weights])
-    assert hidden.W.dtype.kind == "f"
+    np.testing.assert_equal([layer.W, layer.b], [weights, W[0]])
+    assert layer.W.dtype == weights.dtype
 
 
 def ridge(w, x, y):
@@ -409,6 +445,40 @@ def test_an_object_with_slots_is_left_as_it_was():
     assert check_object(layer, X, parameters={"W": "dW"}).right == ["x", "W"]
     assert layer.W is weights and layer.dW is total
     np.testing.assert_equal([weights, total], [W.astype("f"), np.ones((3, 3))])
+
+
+@pytest.mark.parametrize("dtype", [float, np.float32])
+def test_the_views_of_a_parameter_follow_it(dtype):
+    class Tied:
+        def __init__(self):
+            self.flat, self.dflat, self.xp = W.astype(dtype).ravel(), np.zeros(9, dtype), np
+            self.back, self.dback = self.flat.reshape(3, 3).T, self.dflat.reshape(3, 3).T
+
+        def forward(self, x):
+            self.x = x
+            return self.xp.matmul(x, self.back)
+
+        def backward(self, dy):
+            self.dback += self.x.T @ dy
+            return dy @ self.back.T
+
+    assert check_object(Tied(), X, parameters={"flat": "dflat"}).right == ["x", "flat"]
+
+
+def test_the_layers_in_an_object_are_checked_and_other_objects_are_named():
+    class Outer:
+        def __init__(self, factor):
+            self.layers, self.log = [Dense(factor=factor)], types.SimpleNamespace(w=W)
+
+        def forward(self, x):
+            return self.layers[0].forward(x)
+
+        def backward(self, dy):
+            return self.layers[0].backward(dy)
+
+    assert check_object(Outer(1), X).unchecked == ["anything in self.log"]
+    assert check_object(Outer(2), X, raise_exception=False).findings[0].name == "layers[0].W"
+    assert "self.b" in check_object(Dense(), X, parameters={"W": "dW"}).unchecked
 
 
 def test_an_array_with_no_gradient_under_the_usual_name_is_not_passed_over():

@@ -1,5 +1,6 @@
 """The backward passes of PyTorch and JAX, checked on their own arrays."""
 
+import functools
 import subprocess
 import sys
 import types
@@ -8,6 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+import nnrnn
 from nnrnn.testing import check_backward, check_gradient, gradcheck
 
 X, W = np.random.default_rng(0).normal(size=(2, 3, 3)).astype(np.float32)
@@ -66,7 +68,7 @@ def test_a_torch_module_and_the_random_stream_are_left_as_they_were(torch):
     before, stream = {k: v.clone() for k, v in model.state_dict().items()}, torch.get_rng_state()
     assert {"0.weight", "1.bias"} <= set(gradcheck(model, torch.tensor(X)).right)
     with torch.no_grad():
-        assert "model.3.bias" in gradcheck(lambda x: model(x) @ scale, torch.tensor(X)).right
+        assert "Sequential.3.bias" in gradcheck(lambda x: model(x) @ scale, torch.tensor(X)).right
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
     assert torch.equal(stream, torch.get_rng_state())
     assert scale.dtype == torch.float32
@@ -76,7 +78,7 @@ def test_a_torch_module_and_the_random_stream_are_left_as_they_were(torch):
 
 def test_torch_layers_with_states_tokens_and_padding_pass(torch):
     lstm, table = torch.nn.LSTM(3, 2), torch.nn.Embedding(4, 3, padding_idx=0)
-    assert "lstm.weight_hh_l0" in gradcheck(lambda ids: lstm(table(ids)), torch.arange(4)).right
+    assert "LSTM.weight_hh_l0" in gradcheck(lambda ids: lstm(table(ids)), torch.arange(4)).right
 
 
 def test_a_backward_that_writes_to_grad_is_found_right_and_no_grad_is_changed(torch):
@@ -90,8 +92,7 @@ def test_a_backward_that_writes_to_grad_is_found_right_and_no_grad_is_changed(to
         torch.tensor(X),
         raise_exception=False,
     )
-    assert report.cause == "unchecked parameters"
-    assert report.right == ["x", "layer.weight", "layer.bias"]
+    assert report.right == ["x", "Linear.weight", "Linear.bias", "tensor(3,)"]
     assert layer.weight.grad is marker
     assert (marker.sum(), layer.bias.grad, hidden.scale.grad) == (9, None, None)
 
@@ -113,9 +114,41 @@ def test_torch_code_that_needs_float32_is_checked_in_it(torch):
     assert report(1.13).findings
 
 
-def test_a_torch_backward_may_not_overwrite_its_upstream_gradient(torch):
+def test_a_torch_backward_may_overwrite_its_upstream_gradient(torch):
     custom = function_with(torch, lambda dy, x: dy.mul_(x.cos()))
-    assert "overwrites its upstream" in str(check(custom, torch.tensor(X)))
+    assert check(custom, torch.tensor(X))
+
+
+def test_inference_mode_changes_no_verdict(torch):
+    with torch.inference_mode():
+        assert gradcheck(torch.tanh, torch.tensor(X))
+
+
+def test_a_torch_model_is_found_without_arguments_or_in_another_precision(torch):
+    model, x = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3)), torch.tensor(X)
+    assert "Sequential.1.weight" in gradcheck(lambda: model(x)).right
+    assert "Sequential.1.running_var" in gradcheck(lambda x: model(x), x.double()).unchecked
+    assert (model[1].num_batches_tracked, x.dtype) == (0, torch.float32)
+
+
+@pytest.mark.parametrize("closure", [False, True])
+def test_a_module_in_torch_passes_and_still_shares_its_weights(torch, closure):
+    from nnrnn.interop import in_torch
+
+    model = in_torch(layer := nnrnn.GRU(3, 2))
+    report = gradcheck((lambda x: model(x)) if closure else model, torch.tensor(X)[None])
+    assert len(report.right) == 1 + len(layer.parameters()) and not report.unchecked
+    assert layer.dtype == np.float32
+    assert np.shares_memory(layer.parameters()[0].data, next(model.parameters()).detach().numpy())
+
+
+def test_what_a_function_caches_is_what_an_ordinary_call_leaves(torch, jax):
+    table = functools.cache(lambda library, n: library.linspace(0, 1, n))
+    gradcheck(lambda x: x.sin() * table(torch, len(x)), torch.tensor(X[0]))
+    assert table(torch, 3).dtype == torch.float32
+    cached = functools.cache(lambda dtype: jax.numpy.ones(3, dtype))
+    gradcheck(lambda x: jax.numpy.sin(x) * cached(x.dtype), jax.numpy.array(X[0]))
+    assert not isinstance(cached(np.dtype(float)), jax.core.Tracer)
 
 
 def test_complex_tensors_and_second_derivatives_in_torch(torch):

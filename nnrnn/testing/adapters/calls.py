@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
+import random
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ...autograd.modes import complex_step
+from ...autograd import Tensor
+from ...autograd.modes import complex_step, grad_mode
 from ...autograd.trees import CONTAINERS, members, rebuild
+from ...nn import Module
 from ...seeding import seeded
-from ..numerics.problem import Values, same
-from ..report import fail
-from .isolation import is_module, reachable, save_arrays, save_members, save_streams
-from .libraries import Library, libraries_for, to_numpy
+from ..numerics.problem import Values
+from .libraries import Library, Tape, is_torch, libraries_for, to_numpy
+from .modules import arrays_of, is_module, remember, watching
 
 
 def map_named(function: Callable[[str, Any], Any], tree: Any, name: str = "") -> Any:
@@ -89,14 +94,15 @@ def title(function: Any) -> str:
 
 
 class Call:
-    """A function with its arguments. Leaving a `with` block restores all that it can reach.
+    """A function with its arguments. Each call gets copies of the arrays, and the same noise.
 
     Attributes:
-        given: Each leaf of the arguments, by name.
-        reach: Every object that the function refers to, with a name for it.
-        held: The tensors among those, such as parameters. Their values are swapped in place, since
-            a closure would not see a copy.
-        values: A double-precision copy of each array in `given` and `held`.
+        run: Maps the library's arrays, by name, to the result. By default, it calls the function.
+        known: Each leaf of the arguments, and each array that the function holds, by name.
+        arrays: Those of them that `values` has a double-precision copy of.
+        held: The tensors that the function holds, such as parameters. A closure would not see a
+            copy, so their `.data` is swapped for the length of each call.
+        modules: The modules that it was given or calls. Their state is put back after each call.
         free: The names of the values that the library is to track gradients for.
     """
 
@@ -106,106 +112,152 @@ class Call:
         inputs: tuple[Any, ...],
         keywords: dict[str, Any],
         default: list[Library],
-        owner: Any = None,  # the object under test, whose parameters are named without a prefix
-        others: Iterable[Any] = (),  # other functions that will run, such as the backward pass
+        owner: Any = None,  # the module under test, whose parameters are named without a prefix
     ) -> None:
         names = [p.name for p in positional(function)]
         names += [f"input{i}" for i in range(len(names), len(inputs))]
-        self.function, self.owner, self.keywords = function, owner, keywords
+        self.function, self.keywords = function, keywords
+        self.run: Callable[[dict[str, Any]], Any] = self
         self.inputs = dict(zip(names, inputs, strict=False))
-        self.given = by_name(self.inputs | keywords)
-        # A float argument is copied for each call, unless it is a parameter or the function also
-        # refers to it. Any other argument may hold parameters, so it is searched.
-        roots = [
-            (k, v) for k, v in self.given.items() if not is_float(v) or title(v) == "Parameter"
-        ]
-        self.reach = reachable([*(("", code) for code in (owner, function, *others)), *roots])
-        self.modules = [(name, value) for name, value in self.reach if is_module(value)]
-        self.libraries = libraries_for(function, self.given or dict(self.modules), default)
+        self.known, positions = by_name(self.inputs | keywords), by_name(self.inputs)
+        owner = getattr(function, "__self__", function) if owner is None else owner
+        given = [("", owner), *self.known.items()]
+        sample = [] if isinstance(owner, Module) else [value for _, value in given]
+        self.libraries = libraries_for(sample, default)
         self.library = self.libraries[0]
-        self.held = self._held_tensors()
-        held, positions = set(map(id, self.held.values())), by_name(self.inputs)
         self.arrays = {
             name: leaf
-            for name, leaf in self.given.items()
-            if id(leaf) not in held and "key<" not in str(getattr(leaf, "dtype", ""))  # JAX's PRNG
+            for name, leaf in self.known.items()
+            if "key<" not in str(getattr(leaf, "dtype", ""))  # JAX's PRNG
             if (hasattr(leaf, "__array__") and np.ndim(leaf)) or is_float(leaf)
             if name in positions or isinstance(leaf, np.ndarray) or self.library.owns(leaf)
-        } | self.held
+        }
         self.values = {name: widened(leaf) for name, leaf in self.arrays.items()}
+        self.held: dict[str, Any] = {}
         self.free: list[str] = []
-        self._buffers: dict[tuple[Any, ...], Any] = {}
+        self.modules: list[Any] = []
+        self._put_back: list[Callable[[], None]] = [
+            partial(random.setstate, random.getstate()),
+            partial(np.random.set_state, np.random.get_state()),  # noqa: NPY002
+        ]
+        for name, value in given:
+            if is_module(value):
+                self._add_module(name, value)
 
-    def _held_tensors(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        parameters = [(f"{k}.{n}", p) for k, m in self.modules for n, p in m.named_parameters()]
-        for name, value in [*parameters, *self.reach]:
-            is_leaf = self.library.owns(value) and hasattr(value, "requires_grad")
-            is_leaf = is_leaf and getattr(value, "node", getattr(value, "grad_fn", None)) is None
-            if is_leaf and not any(value is tensor for tensor in found.values()):
-                name = name.lstrip(".")
-                while name in found or self.given.get(name, value) is not value:
-                    name = f"self.{name}"
-                found[name] = value
-        return found
+    def _add_module(self, prefix: str, module: Any) -> None:
+        if not any(module is other for other in self.modules):
+            self.modules += [part for _, part in module.named_modules()]
+            self._put_back.append(remember(module))
+            for name, array in arrays_of(module):
+                self._add_array(f"{prefix}.{name}".lstrip("."), array)
 
-    def __enter__(self) -> Call:
-        self._exit = ExitStack()
-        streams = [self._exit.enter_context(seeded(0)), *(value for _, value in self.reach)]
-        stateful = reachable([("", self.owner), *self.modules], closures=False)
-        self._rewind = save_streams(streams) + save_members(stateful)
-        for undo in self._rewind + save_arrays(self.reach):
-            self._exit.callback(undo)
-        for tensor in self.held.values():
-            for part in ("grad", "data"):
-                self._exit.callback(setattr, tensor, part, getattr(tensor, part))
-        return self
+    def _add_array(self, name: str, array: Any) -> None:
+        if any(array is tensor for tensor in self.held.values()):
+            return
+        while self.known.get(name, array) is not array:
+            name += "'"
+        if self.library.owns(array) and _is_leaf(array):
+            for twin in [key for key, leaf in self.arrays.items() if leaf is array]:
+                del self.known[twin], self.arrays[twin], self.values[twin]  # it is an argument too
+            self.held[name] = self.arrays[name] = array
+            self.values[name] = widened(array)
+        self.known[name] = array
 
-    def __exit__(self, *exception: object) -> None:
-        # The function may store values where they cannot be restored. One last call, at the user's
-        # own inputs, leaves those as an ordinary call would.
-        with self._exit, suppress(Exception), np.errstate(all="ignore"):
-            self.result(lambda result: None)
+    def discover(self, values: Values) -> None:
+        """Find the modules that the function calls, and the tensors that it reads by itself.
 
-    def result(self, read: Callable[[Any], Any]) -> Any:
-        """What `read` makes of the function's result for the given values."""
-        copies = {name: array.copy("K") for name, array in self.values.items()}
-        with self.running(copies) as tensors:
-            return read(self(tensors))
+        Those are what two calls have in common. The user's own precision goes first, so that
+        whatever the function caches is what an ordinary call would have left.
+        """
+        found: list[Any] = []
+        errors, precisions = [], {library.double: library for library in self.libraries}
+        for self.library in reversed(precisions.values()):
+            try:
+                first, second = self._reads(values), self._reads(values)
+            except Exception as error:  # a function may refuse one of the precisions
+                errors.append(error)
+                continue
+            old = {id(item) for pair in first for item in pair}
+            found += [v for reader, v in second if id(v) in old and id(reader) not in old]
+        if len(errors) == len(precisions):
+            raise errors[-1]
+        if not (self.arrays or self.modules):  # no argument told us the library
+            self.libraries = libraries_for(found, self.libraries)
+        self.library = self.libraries[0]
+        for module in filter(is_module, found):
+            self._add_module(title(module), module)
+        for tensor in filter(self.library.owns, found):
+            names = (name for name, leaf in self.known.items() if leaf is tensor)
+            self._add_array(next(names, f"tensor{tuple(tensor.shape)}"), tensor)
+
+    def _reads(self, values: Values) -> list[tuple[Any, Any]]:
+        """The modules and leaves that one call uses, each after the node that reads it, if any."""
+        seen: dict[int, Any] = {}
+
+        def notice(value: Any) -> None:
+            if id(value) not in seen:
+                seen[id(value)] = value
+                if is_module(value):
+                    undo.callback(remember(value))
+                    for parameter in value.parameters() if isinstance(value, Module) else ():
+                        notice(parameter)
+                elif self.library.owns(value):
+                    self._swap(value, widened(value), undo)
+
+        copies = copy.deepcopy(self.values | values)
+        with self.running(copies) as tensors, ExitStack() as undo, grad_mode(True):
+            seen |= {id(tensor): tensor for tensor in tensors.values()}
+            with watching(notice), np.errstate(all="ignore"):
+                results = float_leaves(self.run(tensors))
+            seen |= {id(y): y for y in results if self.library.owns(y) and _is_leaf(y)}
+            return [(object(), value) for value in seen.values()] + self.library.leaves_read(
+                results
+            )
+
+    def _swap(self, tensor: Any, array: np.ndarray, undo: ExitStack) -> None:
+        """Give a tensor these values until `undo` closes."""
+        for part in ("grad", "data"):
+            undo.callback(setattr, tensor, part, getattr(tensor, part))
+        array = array if self.library.double else array.astype(to_numpy(tensor).dtype)
+        array = array + 0j if complex_step.get() and is_float(array) else array
+        tensor.data = self.library.wrap(array, False).data
 
     @contextmanager
     def running(self, values: Values) -> Iterator[dict[str, Any]]:
-        """Rewind the random streams and modules for one call, and give the library's arrays."""
-        for undo in self._rewind:
-            undo()
+        """The library's arrays for one call. Afterwards, modules and random streams are rewound."""
         library, tensors = self.library, {}
-        with library.settings():
+        with ExitStack() as undo, seeded(0), library.settings():
+            for put_back in self._put_back:
+                undo.callback(put_back)
             for name, array in values.items():
                 given: Any = self.arrays.get(name, array)
-                if not library.double:
-                    array = array.astype(to_numpy(given).dtype)
-                array = array[()] if np.isscalar(given) else array
                 if name in self.held:
-                    array = array + 0j if complex_step.get() and is_float(array) else array
-                    # Reuse one array for all calls, so that a layer's cached step stays valid.
-                    data = library.wrap(array, False).data
-                    given.data = self._buffers.setdefault((name, array.dtype, array.shape), data)
-                    given.data[...] = data
+                    self._swap(given, array, undo)
                     tensors[name] = given
-                elif name in self.free or library.owns(given):
-                    tensors[name] = library.wrap(array, name in self.free)
-                else:
-                    tensors[name] = array
+                    continue
+                array = array if library.double else array.astype(to_numpy(given).dtype)
+                array = array[()] if np.isscalar(given) else array
+                is_tensor = name in self.free or library.owns(given)
+                tensors[name] = library.wrap(array, name in self.free) if is_tensor else array
             yield tensors
 
     def arguments(self, tensors: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """The positional and keyword arguments, with these arrays in their places."""
-        filled = map_named(tensors.get, self.inputs | self.keywords)
+        """The positional and keyword arguments, with these arrays and copies of any generators."""
+
+        def fill(name: str, leaf: Any) -> Any:
+            return copy.deepcopy(leaf) if _is_generator(leaf) else tensors.get(name, leaf)
+
+        filled = map_named(fill, self.inputs | self.keywords)
         return [filled[name] for name in self.inputs], {k: filled[k] for k in self.keywords}
 
     def __call__(self, tensors: dict[str, Any]) -> Any:
         inputs, keywords = self.arguments(tensors)
         return self.function(*inputs, **keywords)
+
+    def result(self, read: Callable[[Any], Any]) -> Any:
+        """What `read` makes of the function's result for the given values."""
+        with self.running(copy.deepcopy(self.values)) as tensors, np.errstate(all="ignore"):
+            return read(self.run(tensors))
 
     def choose_library(self, trial: Callable[[], Any]) -> Any:
         """Take the first way of running the function in which `trial` raises no error."""
@@ -215,36 +267,40 @@ class Call:
         self.library = [library for library in self.libraries if library.double][-1]
         return None
 
+    def finish(self) -> None:
+        """Make a last call at the user's own inputs, so that what it stores is as usual."""
+        library = self.libraries[-1]  # our own layers would be compiled again for float32
+        self.library = replace(library, double=isinstance(library, Tape))
+        # PyTorch's parameters keep their own memory, since `in_torch` shares it with a module.
+        kept = [name for name, tensor in self.held.items() if is_torch(tensor, "nn.Parameter")]
+        values = {name: array.copy("K") for name, array in self.values.items() if name not in kept}
+        with suppress(Exception), np.errstate(all="ignore"), self.running(values) as tensors:
+            self.run(tensors)
+
+    def unchecked(self, checked: list[str]) -> list[str]:
+        """The names of the other floats, and of the objects that may hold some."""
+        rest = {name: leaf for name, leaf in self.known.items() if name not in checked}
+        floats = [name for name, leaf in rest.items() if is_float(leaf) and 0 not in np.shape(leaf)]
+        return floats + [f"anything in {name}" for name, leaf in rest.items() if _is_object(leaf)]
+
+
+def _is_leaf(tensor: Any) -> bool:
+    if isinstance(tensor, Tensor):
+        return tensor.node is None
+    return is_torch(tensor, "Tensor") and tensor.is_leaf
+
+
+def _is_generator(value: Any) -> bool:
+    kinds = np.random.Generator, np.random.RandomState, random.Random
+    return isinstance(value, kinds) or is_torch(value, "Generator")
+
+
+def _is_object(value: Any) -> bool:
+    """Whether `value` has attributes of its own, which the checker does not look into."""
+    has_attributes = hasattr(value, "__dict__") or hasattr(value, "__slots__")
+    return has_attributes and not (callable(value) or hasattr(value, "__array__"))
+
 
 def float_leaves(result: Any) -> list[Any]:
     """The parts of a result that can have a gradient."""
     return [leaf for leaf in by_name(result).values() if is_float(leaf)]
-
-
-def is_loss_and_gradient(result: Any, inputs: Any) -> bool:
-    """Whether `result` is a tuple of one number and arrays with the shapes of inputs."""
-    shapes, wanted = ([tuple(np.shape(a)) for a in float_leaves(t)] for t in (result, inputs))
-    if not isinstance(result, tuple) or len(shapes) < 2 or shapes[0] not in ((), (1,), (1, 1)):
-        return False
-    return all(shapes[1:].count(shape) <= wanted.count(shape) for shape in shapes[1:])
-
-
-def watch_backward(
-    gradients: Callable[[list[Any]], Values],
-    upstream: list[Any],
-    watched: dict[str, Any],
-    repeat: bool = True,
-) -> Values:
-    """Run a backward pass, and fail if it changes the `watched` arrays or is not repeatable."""
-    watched = watched | {"its upstream gradient": upstream}
-    before = {what: [*map(widened, float_leaves([tree]))] for what, tree in watched.items()}
-    grads = again = gradients(upstream)
-    for what, tree in watched.items():
-        if not all(map(same, before[what], map(widened, float_leaves([tree])))):
-            fail("backward", f"overwrites {what}. Write a = a * b, not a *= b")
-    with suppress(Exception):  # a cache that is used up gives an error, not a wrong number
-        again = gradients(upstream) if repeat else grads
-    if not all(same(grad, again[name], 1e-5) for name, grad in grads.items()):
-        cause = "it changes its cache or state, or draws random numbers"
-        fail("backward", f"gives another result the second time: {cause}")
-    return grads

@@ -7,30 +7,33 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ...authorship import is_ours, package_of
+from ...authorship import is_ours
 from ...autograd import Array, Tensor, data_of
 from ...autograd.modes import grad_mode
 from ...autograd.operation import as_array
 from ...autograd.tensor import conjugated
 from ...autograd.transforms.higher_order import gradients
-from ...nn import Module
+from ..numerics.problem import same
+from ..report import fail
 
 Function = Callable[[dict[str, Any]], list[Any]]  # from a library's arrays, by name, to outputs
 PullBack = Callable[[list[Any]], list[Any]]  # from upstream gradients to gradients, None for zero
 
 
-def _comes_from(value: Any, *packages: str) -> bool:
-    kinds = (value if isinstance(value, type) else type(value)).__mro__
-    return any(package_of(kind) in packages for kind in kinds)
+def is_torch(value: Any, *classes: str) -> bool:
+    """Whether `value` is of one of these classes of PyTorch, such as `"nn.Module"`."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, attrgetter(*classes)(torch))
 
 
 def to_numpy(value: Any) -> np.ndarray:
     """A copy of any library's array. NumPy has no bfloat16, which becomes float32."""
-    if _comes_from(value, "torch"):
+    if is_torch(value, "Tensor"):
         value = value.float() if "bfloat" in str(value.dtype) else value
         value = value.to_dense().numpy(force=True)
     array = np.array(data_of(as_array(value)))
@@ -44,8 +47,6 @@ class Library:
     double: bool = True  # in double precision, or else in that of the user's arrays
     fast: bool = False  # forward passes skip the tape in nnrnn, and use `jit` in JAX
     hand_written: set[str] = field(default_factory=set)  # the backward passes that `vjp` met
-    unchecked: set[Any] = field(default_factory=set)  # leaves that it read but was not given
-    _last_reads: set[tuple[Any, Any]] = field(default_factory=set)
     name: ClassVar[str] = "NumPy"
 
     def owns(self, value: Any) -> bool:
@@ -71,17 +72,9 @@ class Library:
         """Run `function`, and return its backward pass. A `nested` one is differentiable."""
         raise NotImplementedError
 
-    def _note_leaves(self, reads: set[tuple[Any, Any]], at: dict[str, Any]) -> None:
-        """From the `(node, leaf)` pairs of one call's graph, find the leaves that go unchecked.
-
-        Those are read anew by each call and outlast it. A leaf that the function makes itself does
-        not outlast it, and one behind a tensor that was computed beforehand is not read anew.
-        A nested `vjp` is part of the call around it, and so must not count as a call of its own.
-        """
-        old_nodes = {node for node, _ in self._last_reads}
-        lasting = {id(leaf) for _, leaf in self._last_reads} - set(map(id, at.values()))
-        self.unchecked |= {t for node, t in reads if node not in old_nodes and id(t) in lasting}
-        self._last_reads = reads
+    def leaves_read(self, results: list[Any]) -> list[tuple[Any, Any]]:
+        """The leaves of the results' computational graph, each after the node that reads it."""
+        return []
 
 
 def _graph(nodes: Iterable[Any], inputs: Callable[[Any], Iterable[Any]]) -> set[Any]:
@@ -106,17 +99,21 @@ class Tape(Library):
     def settings(self) -> Any:
         return grad_mode(not self.fast)
 
+    def _nodes(self, results: list[Any]) -> set[Any]:
+        ends = (y.node for y in results if self.owns(y))
+        return _graph(ends, lambda node: (t.node for t in node.inputs if t is not None))
+
+    def leaves_read(self, results: list[Any]) -> list[tuple[Any, Any]]:
+        edges = [(node, t) for node in self._nodes(results) for t in node.inputs if t is not None]
+        return [(node, tensor) for node, tensor in edges if tensor.node is None]
+
     def vjp(
         self, function: Function, at: dict[str, Any], free: list[str], nested: bool
     ) -> PullBack:
         with grad_mode(True):
             results = function(at)
-        ends = (y.node for y in results if self.owns(y))
-        nodes = _graph(ends, lambda node: (t.node for t in node.inputs if t is not None))
+        nodes = self._nodes(results)
         self.hand_written |= {n.name for n in nodes if n.backward and not is_ours(n.backward)}
-        if not nested:
-            edges = [(node, t) for node in nodes for t in node.inputs if t is not None]
-            self._note_leaves({(node, t) for node, t in edges if not t.node}, at)
 
         @grad_mode(True)
         def pull_back(upstream: list[Any]) -> list[Any]:
@@ -126,14 +123,23 @@ class Tape(Library):
             grads = gradients(seeds, [at[name] for name in free], nested)
             return [None if grad is None else conjugated(grad) for grad in grads]
 
-        return pull_back
+        def twice(upstream: list[Any]) -> list[Any]:
+            """The tape may run a backward pass again, so that must give the same result."""
+            first = [None if grad is None else np.array(grad) for grad in pull_back(upstream)]
+            for grad, again in zip(first, pull_back(upstream), strict=True):
+                if grad is not None and not same(grad, again, 1e-5):
+                    cause = "it changes what it saved, or draws random numbers"
+                    fail("backward", f"gives another result the second time: {cause}")
+            return first
+
+        return pull_back if nested else twice
 
 
 class Torch(Library):
     name = "PyTorch's autograd"
 
     def owns(self, value: Any) -> bool:
-        return isinstance(value, sys.modules["torch"].Tensor)
+        return is_torch(value, "Tensor")
 
     def wrap(self, array: Array, free: bool) -> Any:
         return sys.modules["torch"].from_numpy(np.array(array)).requires_grad_(free).clone()
@@ -144,10 +150,22 @@ class Torch(Library):
         before = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64 if self.double else before)
         try:
-            with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            with (
+                torch.random.fork_rng(devices=[]),
+                torch.inference_mode(False),
+                torch.enable_grad(),
+            ):
                 yield
         finally:
             torch.set_default_dtype(before)
+
+    def _nodes(self, results: list[Any]) -> set[Any]:
+        ends = (y.grad_fn for y in results if self.owns(y))
+        return _graph(ends, lambda node: (source for source, _ in node.next_functions))
+
+    def leaves_read(self, results: list[Any]) -> list[tuple[Any, Any]]:
+        edges = [(node, s) for node in self._nodes(results) for s, _ in node.next_functions]
+        return [(node, source.variable) for node, source in edges if hasattr(source, "variable")]
 
     def vjp(
         self, function: Function, at: dict[str, Any], free: list[str], nested: bool
@@ -157,12 +175,8 @@ class Torch(Library):
             {k: t.clone() if getattr(t, "grad_fn", None) else t for k, t in at.items()}
         )
         live = [i for i, y in enumerate(results) if getattr(y, "requires_grad", False)]
-        ends = (results[i].grad_fn for i in live)
-        nodes = _graph(ends, lambda node: (source for source, _ in node.next_functions))
+        nodes = self._nodes(results)
         self.hand_written |= {n._forward_cls.__name__ for n in nodes if hasattr(n, "_forward_cls")}
-        if not nested:
-            edges = [(node, source) for node in nodes for source, _ in node.next_functions]
-            self._note_leaves({(n, s.variable) for n, s in edges if hasattr(s, "variable")}, at)
 
         def pull_back(upstream: list[Any]) -> Any:
             autograd, sources = sys.modules["torch"].autograd, [at[name] for name in free]
@@ -189,7 +203,7 @@ class Jax(Library):
     name = "JAX's reverse mode"
 
     def owns(self, value: Any) -> bool:
-        return isinstance(value, sys.modules["jax"].Array)
+        return "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array)
 
     def wrap(self, array: Array, free: bool) -> Any:
         return sys.modules["jax"].numpy.array(array)
@@ -200,7 +214,9 @@ class Jax(Library):
         return enable(self.double or jax.config.jax_enable_x64)
 
     def prepare(self, function: Function) -> Function:
-        return sys.modules["jax"].jit(function) if self.fast else function
+        jax = sys.modules["jax"]
+        # Under a bare `jit` even a constant is a tracer, and the function might keep it in a cache.
+        return jax.jit(jax.ensure_compile_time_eval()(function)) if self.fast else function
 
     def vjp(
         self, function: Function, at: dict[str, Any], free: list[str], nested: bool
@@ -208,7 +224,8 @@ class Jax(Library):
         jax, moving = sys.modules["jax"], {name: at[name] for name in free}
         if not self.hand_written:
             self.hand_written.add("")  # look only once
-            with suppress(Exception):  # a function that branches on values cannot be traced
+            # A function that branches on values cannot be traced.
+            with suppress(Exception), jax.ensure_compile_time_eval():
                 text = str(jax.make_jaxpr(lambda moving: function(at | moving))(moving))
                 self.hand_written |= set(
                     re.findall(r"custom_(?:vjp|jvp)_call\[\s*name=(\S+)", text)
@@ -222,13 +239,10 @@ class Jax(Library):
         return pull_back
 
 
-def libraries_for(function: Any, inputs: dict[str, Any], default: list[Library]) -> list[Library]:
-    """The ways to run `function`, best first. The first that works is taken."""
-    values = [function, getattr(function, "__self__", None), *inputs.values()]
-    if isinstance(function, Module):
-        return default
-    if any(_comes_from(value, "torch") for value in values):
+def libraries_for(values: list[Any], default: list[Library]) -> list[Library]:
+    """The ways to run code on these arrays and modules, best first."""
+    if any(is_torch(value, "Tensor", "nn.Module") for value in values):
         return [Torch(), Torch(double=False)]
-    if any(_comes_from(value, "jax", "jaxlib") for value in values):
+    if any(map(Jax().owns, values)):
         return [Jax(fast=True), Jax(), Jax(double=False, fast=True), Jax(double=False)]
     return default

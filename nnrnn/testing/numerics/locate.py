@@ -143,6 +143,6 @@ def cut(problem: Problem, sequence: dict[str, int], length: int) -> Problem:
     values = dict(problem.values)
     for name, axis in sequence.items():
         values[name] = values[name].take(range(length), axis, mode="wrap")
-    if "lengths" in values:
-        values["lengths"] = np.minimum(values["lengths"], length)
+    for name in problem.lengths:
+        values[name] = np.minimum(values[name], length)
     return replace(problem, values=values)

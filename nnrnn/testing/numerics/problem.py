@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -35,6 +36,7 @@ class Problem:
         backward: Maps values, and one upstream gradient for each output, to named gradients.
         gates: For a parameter whose first axis is cut into gates, their names.
         time: The inputs that are sequences, each with its time axis.
+        lengths: The inputs that count the steps of each row.
     """
 
     values: Values
@@ -43,6 +45,7 @@ class Problem:
     backward: Callable[[Values, list[Array]], Values]
     gates: dict[str, tuple[str, ...]] = field(default_factory=dict)
     time: dict[str, int] = field(default_factory=dict)
+    lengths: list[str] = field(default_factory=list)
 
     def try_out(self, changes: Values) -> Values:
         """Run both passes once, with these values changed, and return the gradients."""
@@ -50,6 +53,12 @@ class Problem:
         rng = np.random.default_rng(0)
         upstream = [rng.random(y.shape).astype(y.dtype) for y in self.forward(next(fresh))]
         return self.backward(next(fresh), upstream)
+
+    def has_gradient(self, name: str) -> bool:
+        """Whether this input may be moved, and then gets a gradient that is not zero."""
+        with suppress(Exception), np.errstate(all="ignore"):  # indices and flags cannot be moved
+            return bool(self.try_out({name: np.array(0.99 * self.values[name])})[name].any())
+        return False
 
 
 def same(a: Array, b: Array, tolerance: float = 0) -> bool:

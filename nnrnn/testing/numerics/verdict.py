@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...autograd import Array
-from ..report import CheckError, Finding, Report, inconclusive, listing
+from ..report import CheckError, Finding, Report, fail, inconclusive, listing
 from .causes import is_truncated, usual_cause
 from .finite_differences import Line
 from .locate import cut, finding, longest_axes, place, sequences, wrong_gates
@@ -95,10 +95,13 @@ def _require_slopes(point: Point) -> None:
     if not np.isfinite(point.y).all():
         raise inconclusive("not finite", "the output holds NaN or infinity. Try other inputs")
     if not same(point.y, point.evaluate(point.x), 1e-9):
-        advice = "Create its random generator inside it, and let it keep no state"
+        advice = "Pass its generator as an argument, and keep any other state in a module"
         raise inconclusive("random", f"two calls of forward gave different outputs. {advice}")
     u = point.draw(point.y.size)
     first = point.vjp(u)
+    if not same(first, point.vjp(u), 1e-5):
+        cause = "it keeps something from an earlier call, or draws random numbers"
+        fail("backward", f"gives another result the second time: {cause}")
     for name, entries in point.entries.items():
         if (bad := entries[~np.isfinite(first[entries])]).size:
             index, where = place(point, name, bad[0])
@@ -192,6 +195,10 @@ def _explained(report: Report, search: Search, outcomes: dict[str, Outcome]) -> 
         with suppress(Exception):  # the tests of causes try inputs that may be refused
             if rank < 4 and (cause := usual_cause(search, problem, name, wrong[name]))[0]:
                 found.cause, found.message = cause[0], f"{found.message} {cause[1]}"
+    if all(
+        found.ratio and abs(found.ratio - 1) < 1e-3 and not found.cause for found in report.findings
+    ):
+        report.notes.append("the error is small. Look for an epsilon that only one pass adds")
     # Over many steps an error spreads to everything. The shortest sequence shows where it starts.
     if problem.time and (length := _shrink(problem, report.findings[0])):
         search, outcomes = _examine(Point(cut(problem, problem.time, length)))

@@ -17,6 +17,7 @@ CAUSES = {  # the correct functions that need not pass, and what stands in the w
     "float32 inside, float64 outside": "float32",
     "a constant rounded to float32": "precision",
     "chaos": "chaos",
+    "dropout with its own generator": "random",
     "fixed point: adjoint not transposed": "convergence",
     "sqrt at 0": "not finite",
     "abs below the rounding": "noise",
@@ -126,8 +127,6 @@ def test_a_wrong_sign_on_a_vanished_gradient_is_placed(steps):
     ("name", "words"),
     [
         ("upstream ignored", "ignores the upstream"),
-        ("upstream overwritten", "overwrites its upstream"),
-        ("input overwritten", "overwrites an input"),
         ("wrong shape", "has shape (1, 3, 4), but x has shape (3, 4)"),
         ("NaN at zero", "nan at x[0, 0]"),
         ("gradient buffer never zeroed", "second time"),
