@@ -301,12 +301,11 @@ def _by_input(grads: Any, call: Call, every: bool = False) -> dict[str, Any]:
     if grads is None and every:
         fail("backward", f"returned None. Return a gradient for each of {', '.join(inputs)}")
     if inputs and not isinstance(grads, dict | None):
-        ours, first = (
-            {name: np.shape(leaf) for name, leaf in by_name(tree).items()}
-            for tree in (grads, next(iter(inputs.values())))
-        )
-        several = isinstance(grads, tuple | list) and ours != first
-        grads = grads if several and (len(inputs) > 1 or len(grads) == 1) else (grads,)
+        first = next(iter(inputs.values()))
+        ours, its = ({k: np.shape(a) for k, a in by_name(t).items()} for t in (grads, first))
+        several = isinstance(grads, tuple | list) and ours != its
+        only_a_tree = len(inputs) == 1 and "" not in its  # which a longer tuple must belong to
+        grads = grads if several and not (only_a_tree and len(grads) > 1) else (grads,)
         options = [list(inputs), floats, arrays, [] if every else floats[: len(grads)]]
         if not (fits := [names for names in options if len(names) == len(grads)]):
             message = (

@@ -21,7 +21,7 @@ from ...autograd.trees import CONTAINERS, members, rebuild
 from ...nn import Module
 from ...seeding import seeded
 from ..numerics.problem import Values
-from .libraries import Library, Tape, is_torch, libraries_for, to_numpy
+from .libraries import Library, Tape, Torch, is_torch, libraries_for, to_numpy
 from .modules import arrays_of, is_module, remember, watching
 
 
@@ -185,7 +185,9 @@ class Call:
             self.libraries = libraries_for(found, self.libraries)
         self.library = self.libraries[0]
         for module in filter(is_module, found):
-            self._add_module(title(module), module)
+            # Under PyTorch, one of ours runs inside `in_torch`, which has its parameters.
+            if not (isinstance(module, Module) and isinstance(self.library, Torch)):
+                self._add_module(title(module), module)
         for tensor in filter(self.library.owns, found):
             names = (name for name, leaf in self.known.items() if leaf is tensor)
             self._add_array(next(names, f"tensor{tuple(tensor.shape)}"), tensor)
@@ -201,7 +203,7 @@ class Call:
                     undo.callback(remember(value))
                     for parameter in value.parameters() if isinstance(value, Module) else ():
                         notice(parameter)
-                elif self.library.owns(value):
+                elif self.library.owns(value) or is_torch(value, "Tensor"):
                     self._swap(value, widened(value), undo)
 
         copies = copy.deepcopy(self.values | values)
@@ -218,9 +220,10 @@ class Call:
         """Give a tensor these values until `undo` closes."""
         for part in ("grad", "data"):
             undo.callback(setattr, tensor, part, getattr(tensor, part))
-        array = array if self.library.double else array.astype(to_numpy(tensor).dtype)
+        if not (self.library.double and self.library.owns(tensor)):
+            array = array.astype(to_numpy(tensor).dtype)
         array = array + 0j if complex_step.get() and is_float(array) else array
-        tensor.data = self.library.wrap(array, False).data
+        tensor.data = (Tape() if isinstance(tensor, Tensor) else Torch()).wrap(array, False).data
 
     @contextmanager
     def running(self, values: Values) -> Iterator[dict[str, Any]]:
