@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import arguments
 from ..autograd import Array, data_of, jvp, no_grad
-from ..autograd.numpy_api.norms import euclidean_norm
+from ..autograd.ops.norms import euclidean_norm
 from ..autograd.transforms.derivatives import check_size
 from ..autograd.transforms.higher_order import NoSuchDerivative
 from ..loop import scan

@@ -49,7 +49,7 @@ def arguments_for(
         "negative exp exp2 expm1 sigmoid softplus relu abs erf erfc": lambda: (real(full),),
         "sin cos arctan sinh cosh tanh arcsinh": lambda: (real(full),),
         "sqrt cbrt log log1p log2 log10 gammaln digamma": lambda: (positive(full),),
-        "tan arcsin arccos arctanh logit": lambda: (positive(full) / 3.2,),
+        "tan arcsin arccos arctanh logit ndtri": lambda: (positive(full) / 3.2,),
         "arccosh": lambda: (1 + positive(full),),
         "add subtract multiply maximum minimum logaddexp hypot": lambda: (real(a), real(b)),
         "divide remainder fmod arctan2 copysign": lambda: (real(a), choose([1, -1]) * positive(b)),

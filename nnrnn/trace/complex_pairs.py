@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from typing import Any
 
 import numpy as np
 
+from ..autograd.numpy_api.updates import added
 from .batched import COMPLEX_CALLS, Batched, is_complex, trace_call
 from .errors import unsupported
 from .indexing import MOVES, take_along_axis
@@ -111,6 +113,38 @@ def _tanh(z: Any) -> Any:
     return join(t * cos, sin) / join(cos, t * sin)
 
 
+def _log1p(z: Any) -> Any:
+    x, y = z.parts
+    size = np.where(abs(z) < 0.5, np.log1p(x * (2 + x) + y * y) / 2, np.log(abs(1 + z)))
+    return join(size, np.arctan2(y, 1 + x))
+
+
+def _rotated(function: Any) -> Any:
+    """`function(1j * z) / 1j`, which swaps a circular function and its hyperbolic twin."""
+
+    def twin(z: Any) -> Any:
+        y = function(join(-z.imag, z.real))
+        return join(y.imag, -y.real)
+
+    return twin
+
+
+def _arcsin(z: Any) -> Any:
+    """This and `_arccos` avoid `1 - z * z`, which cancels near 1 and overflows early."""
+    a, b = np.sqrt(-z + 1), np.sqrt(z + 1)
+    return join(np.arctan2(z.real, (a * b).real), np.arcsinh((np.conj(a) * b).imag))
+
+
+def _arccos(z: Any) -> Any:
+    a, b = np.sqrt(-z + 1), np.sqrt(z + 1)
+    return join(2 * np.arctan2(a.real, b.real), np.arcsinh((a * np.conj(b)).imag))
+
+
+def _arccosh(z: Any) -> Any:
+    angle = np.arccos(z)
+    return join(abs(angle.imag), np.copysign(angle.real, z.imag))
+
+
 def _power(z: Any, p: Any) -> Any:
     is_number = bool(np.isscalar(p))
     if is_number and not is_complex(p) and p in range(-8, 9):
@@ -131,9 +165,9 @@ def _full_like(z: Any, fill_value: Any, dtype: Any = None) -> Any:
 
 def _added_at(z: Any, index: Any, values: Any) -> Any:
     totals = []
-    for part, added in zip(_full_parts(z), _full_parts(values), strict=True):
+    for part, more in zip(_full_parts(z), _full_parts(values), strict=True):
         total = np.zeros_like(part)
-        np.add.at(total, index, added)
+        np.add.at(total, index, more)
         totals.append(total)
     return z + join(*totals)
 
@@ -158,6 +192,7 @@ COMPLEX_CALLS |= {
     np.where: lambda test, a, b: _part_by_part(functools.partial(np.where, test), a, b),
     np.take_along_axis: take_along_axis,
     added_at: _added_at,
+    added: lambda z, index, values: _part_by_part(lambda x, v: added(x, index, v), z, values),
     np.real: lambda z: z.parts[0],
     np.imag: lambda z: z.parts[1],
     np.conj: lambda z: join(z.real, -z.imag),
@@ -169,10 +204,24 @@ COMPLEX_CALLS |= {
     np.exp: _exp,
     np.expm1: _expm1,
     np.log: lambda z: join(np.log(abs(z)), np.angle(z)),
+    np.log1p: _log1p,
+    np.exp2: lambda z: np.exp(z * math.log(2)),
+    np.log2: lambda z: np.log(z) / math.log(2),
+    np.log10: lambda z: np.log(z) / math.log(10),
     np.sqrt: _sqrt,
     np.tanh: _tanh,
     np.sin: lambda z: join(np.sin(z.real) * np.cosh(z.imag), np.cos(z.real) * np.sinh(z.imag)),
     np.cos: lambda z: join(np.cos(z.real) * np.cosh(z.imag), -np.sin(z.real) * np.sinh(z.imag)),
+    np.tan: _rotated(np.tanh),
+    np.sinh: _rotated(np.sin),
+    np.cosh: lambda z: np.cos(join(-z.imag, z.real)),
+    np.arcsin: _arcsin,
+    np.arccos: _arccos,
+    np.arctan: _rotated(np.arctanh),
+    np.arcsinh: _rotated(np.arcsin),
+    np.arccosh: _arccosh,
+    np.arctanh: lambda z: (np.log1p(z) - np.log1p(-z)) / 2,
+    np.rint: functools.partial(_linear, np.rint),
     np.equal: lambda a, b: np.logical_and(*map(np.equal, split(a), split(b))),
     np.not_equal: lambda a, b: np.logical_or(*map(np.not_equal, split(a), split(b))),
     np.isnan: lambda z: np.isnan(z.real) | np.isnan(z.imag),

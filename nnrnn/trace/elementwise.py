@@ -30,11 +30,14 @@ def operand_type(value: Any) -> Any:
 
 
 def in_precision(dtype: np.dtype, *args: Any) -> np.dtype:
-    """As on the tape, constants and integers never widen a step beyond its own precision."""
+    """NumPy's `dtype`, unless only Python's floats made it wider than the step's precision.
+
+    So `1.0 * mask` is float32 in a float32 step, but a timestamp minus `1.7e9` is float64.
+    """
     if dtype.kind != "f":
         return dtype
-    floats = [arg.dtype for arg in args if isinstance(arg, Batched) and arg.dtype.kind == "f"]
-    widest = np.result_type(first_batched(args).graph.dtype, *floats)
+    arrays = [operand_type(arg) for arg in args if type(arg) not in (int, float)]
+    widest = np.result_type(first_batched(args).graph.dtype, *arrays)
     return min(max(dtype, np.dtype(np.float32)), widest)
 
 
@@ -61,15 +64,18 @@ def _arithmetic(name: str, *args: Any, op: str | None = None) -> Any:
     return apply(op or name, args, [dtype] * len(args), dtype)
 
 
-def _comparison(name: str, *args: Any) -> Batched:
-    if common_type(*args).kind in "iu":  # NumPy compares with a Python integer of any size
-        args = tuple(np.asarray(a) if type(a) is int and not _fits(a, args) else a for a in args)
+def _comparison(name: str, *args: Any) -> Any:
+    """As in NumPy, integers of any two types compare exactly."""
+    dtype = common_type(*args)
+    if dtype.kind in "iu":  # a Python integer that does not fit is beyond every element
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        args = tuple(a * np.inf if type(a) is int and not low <= a <= high else a for a in args)
+    elif {np.dtype(operand_type(a)).kind for a in args} == {"i", "u"}:  # no type holds both
+        a, b = args
+        by_sign = apply(name, args, [dtype] * 2, BOOL)
+        by_bits = apply(name, args, [np.dtype(np.uint64)] * 2, BOOL)
+        return np.where(np.less(a, 0) | np.less(b, 0), by_sign, by_bits)
     return apply(name, args, [common_type(*args)] * 2, BOOL)
-
-
-def _fits(number: int, args: Any) -> bool:
-    limits = np.iinfo(common_type(*args))
-    return bool(limits.min <= number <= limits.max)
 
 
 for _name in ARITHMETIC:
@@ -80,7 +86,7 @@ for _name in COMPARISONS:
 
 @traces(np.where)
 def _where(condition: Any, a: Any, b: Any) -> Batched:
-    dtype = in_precision(common_type(a, b), condition, a, b)
+    dtype = in_precision(common_type(a, b), _truth(condition), a, b)
     return apply("where", (condition, a, b), (BOOL, dtype, dtype), dtype)
 
 
@@ -143,7 +149,6 @@ def _truth(x: Any) -> Any:
 REAL_CALLS |= {
     np.floor_divide: lambda a, b: _divmod(a, b)[0],
     np.remainder: lambda a, b: _divmod(a, b)[1],
-    np.heaviside: lambda x, at_zero: np.where(x == 0, at_zero, np.maximum(np.sign(1.0 * x), 0)),
     np.isnan: lambda x: x != x,
     np.isinf: lambda x: abs(x) == np.inf,
     np.isfinite: lambda x: abs(x) < np.inf,

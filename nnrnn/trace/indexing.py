@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..autograd.numpy_api.updates import added, is_last
 from ..autograd.trees import leaves
-from .batched import REAL_CALLS, Batched, Order, as_unbatched, numbered, traces
-from .elementwise import common_type, in_precision
+from .batched import REAL_CALLS, Batched, Order, as_unbatched, first_batched, numbered, traces
+from .elementwise import BOOL, common_type, in_precision
 from .errors import RowsMixed, unsupported
 from .graph import Node, check_size
 from .tracer import Tracer, added_at
@@ -174,7 +175,9 @@ def _getitem(x: Any, index: Any) -> Any:
     if isinstance(x, Batched):
         table = x.node
     else:
-        table = order.graph.constant(x.astype(in_precision(x.dtype, order.targets())).reshape(-1))
+        table = order.graph.constant(
+            x.astype(in_precision(x.dtype, x, order.targets())).reshape(-1)
+        )
     if offset is None:
         return order.write(order.graph.take(table, base))
     return order.write(order.graph.lookup(table, offset, base, choices))
@@ -196,3 +199,25 @@ def _added_at(x: Any, index: Any, values: Any) -> Any:
         return x + Batched(graph, node, table.positions)
     total = Unbatched(np.zeros(size, graph.dtype), total=Total(graph, node)).reshape(x.shape)
     return total if not (x.varies or x.example.any()) else x + total
+
+
+def _in_rows(x: Any, *others: Any) -> Batched:
+    """`x` as a value that each row has a copy of, since one of the `others` differs by row."""
+    if isinstance(x, Batched):
+        return x
+    order = Order.batch_first(first_batched(others).graph, x.shape)
+    return order.write(order.read(x))
+
+
+@traces(added)
+def _added(x: Any, index: Any, values: Any) -> Any:
+    return _added_at(_in_rows(x, index, values), index, values)
+
+
+@traces(is_last)
+def _is_last(x: Any, index: Any) -> Any:
+    """Two picks are the same element if they have the same base and the same offset."""
+    order, base, offset, _ = _pick(_dense(_in_rows(x, index)), index)
+    graph, pairs = order.graph, np.nonzero(np.triu(base[:, None] == base, 1))
+    same = graph.apply("equal", [graph.take(offset, side) for side in pairs], BOOL)
+    return ~order.write(graph.reduce("max", same, pairs[0], order.size))

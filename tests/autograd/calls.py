@@ -4,6 +4,7 @@ The arrays have a batch axis first. The calls in `BY_ROW` keep its rows apart.
 """
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special
 
 
@@ -30,7 +31,8 @@ def arguments(seed=0):
 def function_of(source):
     """The names of the arguments that a call reads, and the call as a function of those."""
     names = [name for name in compile(source, "", "eval").co_names if name in _NAMES]
-    return names, eval(f"lambda {', '.join(names)}: ({source})", {"np": np, "special": special})
+    scope = {"np": np, "special": special, "windows": sliding_window_view}
+    return names, eval(f"lambda {', '.join(names)}: ({source})", scope)
 
 
 def flattened(results):
@@ -76,7 +78,8 @@ BY_ROW = [
     *each("p $ y, p $ 3, 2 $ y, x $ (i + 5), n $ u", "+ - * / ** % //"),
     "-x, +x, abs(x), x**0, x**2, p**-0.5, np.float_power(p, y), np.float_power(i, 2)",
     *each("special.$(3 * x), special.$(i + 5)", "expit erf erfc ndtr gammaln digamma"),
-    "special.logit(u)",
+    "special.logit(u), special.ndtri(u), special.log_expit(9 * x), special.log_ndtr(9 * x)",
+    "special.xlogy(x, p), special.xlogy(i, u), special.xlogy(x * b, p), special.xlogy(2.0, p)",
     "np.round(x, 1), np.round(100 * x, -1), np.round(7 * i, decimals=-1), np.angle(z, deg=True)",
     "np.clip(x, -0.5, 0.5), np.clip(x, None, y), np.clip(x, y, None), np.clip(0.1, x, x + p)",
     "np.clip(x, a_min=-0.5, a_max=0.5), x.clip(min=0), x.clip(max=[0, 1, 2, 3]), x.clip(0)",
@@ -91,7 +94,8 @@ BY_ROW = [
     "np.concatenate([x[:, :0], np.ones((len(x), 3, 4))], 1) * y, np.hstack([x[:, :0], y[:, :0]])",
     # Complex numbers
     *each("np.$(z)", "real imag conj abs angle exp log sign square reciprocal nan_to_num"),
-    *each("np.$(z)", "sqrt sin cos tanh expm1"),
+    *each("np.$(z)", "sqrt sin cos tanh expm1 tan sinh cosh log1p exp2 log2 log10"),
+    *each("np.$(z)", "arcsin arccos arctan arcsinh arccosh arctanh"),
     "z**y, p**z, z**z, 2**z, z**2, n**u",
     "z.real, z.imag, z.conj(), z * x, z * z, x / z, z + 1j * y, np.exp(1j * x), c @ z, a @ z",
     "z.sum(-1), z.mean(-1), z.prod(-1), z.var(-1), z.std(-1), np.linalg.norm(z, axis=-1)",
@@ -144,6 +148,21 @@ BY_ROW = [
     *each("np.linalg.$(i[..., :3] + 9 * np.eye(3, dtype=int))", "inv det slogdet"),
     "np.linalg.det(np.pad(x, [(0, 0), (1, 1), (1, 0)], 'wrap') + 2 * np.eye(5))",
     "np.linalg.slogdet(a).logabsdet, np.linalg.cholesky(s), np.linalg.cholesky(s, upper=True)",
+    # Series, tables and statistics
+    "windows(x, 2, -1), windows(x, (2, 3), (2, 1)), windows(i, (2, 2), axis=(2, 2))",
+    "np.gradient(x, axis=-1), np.gradient(x, 0.5, axis=(1, 2), edge_order=2)",
+    "np.gradient(x, [0, 1, 3, 3.5], axis=2), np.gradient(z, [0, 1, 3], axis=1, edge_order=2)",
+    "np.interp(x, [-1, 0, 0.5, 2], [3, 1, 4, 1]), np.interp(x, [-1, 1], [0, 2], left=7, right=8)",
+    "np.interp(9 * x, [3, 0, 1], [1, 5, 2], period=4), np.interp(x, [0], [1])",
+    "np.interp(i, [0, 2], [1j, 2]), np.gradient(i, axis=1), np.gradient(z, 2, axis=1)",
+    "np.searchsorted([-2, 0, 0, 1, 3], i), np.searchsorted([1, 0, 0], i, 'right', [1, 2, 0])",
+    "np.polyval([2, 0, -1, 3], x), np.polyval([1, 2], i), np.polyval([0.5, 1], z)",
+    "np.average(x, -1), np.average(x, 1, p, True), np.average(i, 2, [1, 2, 3, 4], keepdims=True)",
+    "np.average(x, (2, 1), np.arange(12).reshape(4, 3), returned=True)",
+    *each(
+        "np.$(np.where(b, x, np.nan), -1), np.$(i, 1, keepdims=True), np.$(x, 2, where=b)",
+        "nansum nanmean",
+    ),
     # Moving elements
     "x[:, 1], x[..., ::-2], x[:, [0, 0, 2]], x[:, None, -1], x[..., [True, False, True, True]]",
     "np.take_along_axis(x, k, -1), np.take_along_axis(x, k % 3 - 1, axis=2)",
@@ -182,6 +201,19 @@ ACROSS_ROWS = [
     "np.trace(x), np.dot(x, y.mT), np.dot(x[0, 0], y[0, 0]), np.inner(x, y)",
     "np.tensordot(x, y, 3), np.tensordot(x, y, ([0, 2], [0, 2])), np.einsum('bij,cij', x, y)",
     "np.linalg.solve(a[0], x[0, :, 0]), np.linalg.solve([[0, 2], [1, 1]], x[0, :2])",
+    *each(
+        "np.convolve(x[0, 0], y[0, 0, :2], '$'), np.convolve(x[0, 0], y.ravel(), mode='$'), "
+        "np.correlate(z.ravel(), z[0, 0], '$'), np.correlate(z[0, 0], x.ravel()[:7], '$')",
+        "full same valid",
+    ),
+    "np.convolve(x[0, 0], 2), np.convolve([1, 2], i[0, 0]), np.correlate(x[0, 0], y[0, 0])",
+    "np.gradient(x[0], p[0, 0, 0]), np.gradient(x[0, 0], p[0, 0].cumsum(), edge_order=2)",
+    "np.gradient(x[0, 0, :2]), windows(x[0], (2, 2)), np.polyval(x[0, 0], y)",
+    "np.average(x, weights=p), np.average(x), np.nansum(x), np.nanmean(x)",
+    "np.interp(5 * u, p[0, 0].cumsum(), x[0, 0]), np.interp(p[0, 0, 0], p[1, 0].cumsum(), z[0, 0])",
+    "np.cov(x[0]), np.cov(x[0], y[0], False, ddof=0), np.cov(x[0, 0]), np.cov(z[0], bias=True)",
+    "np.cov(x[0, 0], y[0, 0], fweights=[1, 2, 3, 1], aweights=p[0, 0]), np.cov(i[0], rowvar=False)",
+    "np.corrcoef(x[0]), np.corrcoef(x[0, 0], y[0, 0]), np.corrcoef(z[0], rowvar=False)",
     "x.T, np.transpose(x), np.flip(x), np.flipud(x), np.squeeze(x[:1, :1]), x.ravel(), x.flatten()",
     "np.ravel(x, 'F'), np.reshape(x, (4, 6), order='F'), np.roll(x, 5), np.repeat(x, 2)",
     "np.take(x, [0, 23]), np.take(x[0, 0], k), np.take_along_axis(x, k[0, 0], None), x[0, 0][k]",
@@ -203,8 +235,7 @@ TAPE_ONLY = [
     *each("np.fft.rfft(x, $), np.fft.rfft(x, $, 1, 'ortho'), np.fft.rfft(i, n=$)", "None 2 3 6 7"),
     *each("np.fft.irfft(z, $), np.fft.irfft(z, $, axis=1, norm='forward')", "None 2 3 6 7 10"),
     *each("np.fft.$(z), np.fft.$(x, 5, 1), np.fft.$(z, 3, norm='ortho')", "fft ifft irfft"),
-    *each("np.$(z)", "tan sinh cosh log1p exp2 log2 log10"),
-    *each("np.$(z)", "arcsin arccos arctan arcsinh arccosh arctanh"),
+    "np.linalg.eigh(c)[1], np.linalg.eigh(c, 'U')[1], np.linalg.eigvalsh(c, 'U')",
     "x[b], x[np.where(b)], np.sum(n, dtype=np.uint8)",
     *each("np.$(x[:0], 0), np.$(x[:0], 1)", "sum prod cumsum cumprod"),
     "np.max(x[:0], 0, initial=1), np.linalg.norm(x[:0], axis=0), np.var(x[:0], 1)",

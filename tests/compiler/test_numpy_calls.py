@@ -118,7 +118,7 @@ def test_a_norm_in_double_precision_inside_a_step_in_single_precision():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_singular_matrix_gives_nan_and_spoils_nothing_that_does_not_read_it(dtype):
     singular = np.arange(1, 10).reshape(3, 3)
-    a = np.array([np.diag([1, 2, 4]), singular, singular / 10, 0 * singular], dtype)
+    a = np.array([np.diag([1, 2, 4]), singular, singular / 8, 0 * singular], dtype)
     a = Tensor(a[:, None], requires_grad=True)
 
     def step(a, h):
@@ -142,7 +142,7 @@ def test_a_singular_matrix_gives_nan_and_spoils_nothing_that_does_not_read_it(dt
         ("np.fft.rfft(x)", "np.fft.rfft"),
         ("np.fft.irfft(z)", "np.fft.irfft"),
         ("np.linalg.norm(a, 2, (1, 2))", "np.linalg.norm"),
-        ("np.arctan(z)", "np.arctan"),
+        ("special.erf(z)", "scipy.special.erf"),
         ("special.j0(x)", "scipy.special.j0"),
         ("np.logaddexp.accumulate(x, -1)", "np.logaddexp.accumulate"),
         ("np.pad(x, [(0,), (1,), (1,)], 'mean')", "np.pad"),

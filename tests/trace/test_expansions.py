@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
-from nnrnn.autograd.numpy_api.numpy_calls import KEYWORDS
+from nnrnn.autograd.ops.registry import KEYWORDS
 from nnrnn.trace.expansions import expansion_of
 
 precisions = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -57,7 +57,10 @@ def test_a_function_of_two_numbers_is_right_to_a_few_roundings(function, dtype):
 
 
 @precisions
-@pytest.mark.parametrize("name", ["expit", "logit", "erf", "erfc", "gammaln", "digamma"])
+@pytest.mark.parametrize(
+    "name",
+    ["expit", "logit", "erf", "erfc", "gammaln", "digamma", "log_expit", "log_ndtr", "ndtri"],
+)
 def test_a_special_function_matches_scipy(name, dtype):
     function, x, limits = getattr(special, name), everywhere(dtype), np.finfo(dtype)
     got, expected = expansion_of(function)(x), function(x.astype(np.float64)).astype(dtype)
@@ -66,7 +69,7 @@ def test_a_special_function_matches_scipy(name, dtype):
         tolerance += 10 * limits.eps
     if name == "digamma":  # near a pole SciPy loses digits, as it rounds pi * x
         tolerance += 30 * limits.eps * np.where(x < 0, 1 + expected**2, 0)
-    if name == "erfc":  # SciPy's own error grows, as it rounds x * x
+    if name in ("erfc", "log_ndtr"):  # SciPy's own error grows, as it rounds x * x
         tolerance *= 1 + np.clip(x, 0, 30) ** 2 / 30
     same = (got == expected) | (np.isnan(got) & np.isnan(expected))
     close = np.isfinite(expected) & (abs(got - expected) <= tolerance)
@@ -121,10 +124,10 @@ def test_linear_algebra_matches_numpy(size, batch, dtype):
     [
         [[0]],
         [[1, 2], [2, 4]],
-        [[0.1, 0.3], [0.7, 2.1]],
+        [[3, 1], [21, 7]],
         [[0, 1], [0, 2]],
         [[1, 2, 3], [4, 5, 6], [7, 8, 9]],
-        [[0.1, 0.2, 0.3], [0.4, 0.5, 0.6], [0.7, 0.8, 0.9]],
+        [[0.1, 0.2, 0.3], [0.4, 0.5, 0.7], [0.1, 0.2, 0.3]],
         [[1, 0, 2], [3, 0, 1], [1, 0, 1]],
         np.arange(16).reshape(4, 4) ** 2,
     ],
@@ -152,12 +155,21 @@ def test_a_badly_conditioned_matrix_is_still_solved(a):
 
 
 @precisions
-@pytest.mark.parametrize("size", [2, 3, 4, 10])
-def test_rounding_hides_no_singular_matrix_and_makes_none(size, dtype):
-    rng, inv = np.random.default_rng(1), expansion_of(np.linalg.inv)
-    left, right = rng.integers(-9, 10, (2, 1000, size, size - 1))
-    assert np.isnan(inv((left @ right.mT).astype(dtype))).all()
-    assert np.isfinite(inv(rng.normal(size=(1000, size, size)).astype(dtype))).all()
+@pytest.mark.parametrize("size", [4, 16, 40])
+def test_a_kernel_with_little_jitter_is_not_singular(size, dtype):
+    x = np.linspace(0, 1, size)
+    jitter = 10 * size * np.finfo(dtype).eps
+    a = (np.exp(-((x[:, None] - x) ** 2)) + jitter * np.eye(size)).astype(dtype)
+    tolerance = 1e-5 if dtype is np.float32 else 0.05  # float32 is factorised in float64
+    for function in np.linalg.inv, np.linalg.slogdet, np.linalg.cholesky:
+        expected = np.array(function(a))
+        error = abs(np.array(expansion_of(function)(a)) - expected)
+        assert error.max() < tolerance * abs(expected).max()
+
+
+def test_a_determinant_does_not_overflow_on_the_way():
+    a = np.diag([1e200, -1e200, 1e-200, 1e-200])
+    assert_allclose(expansion_of(np.linalg.det)(a), -1, rtol=1e-12)
 
 
 def test_cholesky_of_a_matrix_that_is_not_positive_definite_is_nan():

@@ -9,19 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from ..ops.complex_parts import conj, imag, is_complex, real
+from ..gradients import is_complex
+from ..ops.complex_parts import conj, imag, real
+from ..ops.elimination import in_double
+from ..ops.norms import hypot, vector_norm
+from ..ops.operands import converted, floating, floating_alike, operand
 from ..ops.reductions import Axis, axes_of, logsumexp
-from ..tensor import Tensor
+from ..ops.registry import DERIVED, implements
+from . import series, statistics  # noqa: F401 (they register further calls)
 from .keywords import masked
-from .norms import hypot, vector_norm
-from .numpy_calls import DERIVED, converted, floating, floating_alike, implements, operand
 
 DERIVED[np.hypot] = hypot
 implements(np.positive)(lambda x: np.copy(x))
 implements(np.fabs)(lambda x: abs(floating(x)))
 implements(np.square)(lambda x: x * (x.astype(np.int8) if x.dtype == bool else x))
 implements(np.reciprocal)(lambda x: converted(1 / x, x.dtype))
-implements(np.float_power)(lambda x, p: _double(x) ** _double(p))
+implements(np.float_power)(lambda x, p: in_double(x) ** in_double(p))
 implements(np.divmod)(lambda a, b: (np.floor_divide(a, b), np.remainder(a, b)))
 implements(np.deg2rad, np.radians)(lambda x: x * (math.pi / 180))
 implements(np.rad2deg, np.degrees)(lambda x: x * (180 / math.pi))
@@ -54,15 +57,10 @@ for _ufunc in (np.add, np.subtract, np.multiply, np.divide):
     implements(_ufunc.outer)(functools.partial(_outer, _ufunc))
 
 
-@implements(np.heaviside, also_in=None)
+@implements(np.heaviside)
 def _heaviside(x: Any, at_zero: Any) -> Any:
-    x, _ = floating_alike(x, at_zero if isinstance(at_zero, Tensor) else 0)
+    x, at_zero = floating_alike(x, at_zero)
     return np.where(x == 0, at_zero, np.maximum(np.sign(x), 0))
-
-
-def _double(x: Any) -> Any:
-    x = operand(x)
-    return converted(x, np.promote_types(x.dtype, np.float64))
 
 
 def _unless_nan(x: Any, other: Any) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..ops.complex_parts import conj
-from .numpy_calls import converted, implements, operand
+from ..ops.operands import converted, operand
+from ..ops.registry import implements
 
 Labels = Sequence[Hashable]  # one for each axis
 
@@ -17,7 +18,8 @@ def einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Any:
     """Operands are multiplied from left to right, whatever `optimize` says."""
     if not isinstance(subscripts, str):
         raise TypeError('np.einsum has a derivative only with a string, such as "ij,jk->ik"')
-    operands, dtype = _promoted([*map(operand, operands)])
+    dtype = np.result_type(*(operand(x).dtype for x in operands))
+    operands = tuple(converted(operand(x), dtype) for x in operands)
     np.einsum(subscripts, *(np.empty((1,) * x.ndim) for x in operands))  # NumPy's own checks
     terms, arrow, output = subscripts.replace(" ", "").replace("...", ".").partition("->")
     pairs = [(x, _labels(term, x.ndim)) for x, term in zip(operands, terms.split(","), strict=True)]
@@ -32,14 +34,6 @@ def einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Any:
         needed = {*wanted, *(label for _, later in rest for label in later)}
         x, labels = _multiply(x, labels, *other, needed)
     return converted(_arranged(x, labels, wanted), dtype)
-
-
-def _promoted(operands: list[Any]) -> tuple[tuple[Any, ...], Any]:
-    """Convert integers and booleans to the result's dtype. Also returns it, or None if floating."""
-    floats = [x.dtype for x in operands if x.dtype.kind in "fc"]
-    dtype = np.result_type(*(floats or [x.dtype for x in operands]))
-    promoted = tuple(x if x.dtype.kind in "fc" else converted(x, dtype) for x in operands)
-    return promoted, None if floats else dtype
 
 
 @implements(np.tensordot)

@@ -7,11 +7,13 @@ so that a tracer can see that the rows of a batch stay independent.
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.stride_tricks import sliding_window_view
 
+from ..ops.operands import converted, operand
+from ..ops.registry import implements
 from ..tensor import data_of
 from .keywords import reshape
-from .numpy_calls import converted, implements, operand
 
 implements(np.ravel)(lambda a, order="C": reshape(a, -1, order))
 implements(np.fliplr)(lambda m: np.flip(m, 1))
@@ -79,6 +81,18 @@ def _tile(A: Any, reps: Any) -> Any:
     for axis, count in enumerate(counts, x.ndim - len(counts)):
         if count != 1:
             x = _pick(x, np.tile(np.arange(x.shape[axis]), count), axis)
+    return x
+
+
+@implements(sliding_window_view)
+def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
+    sliding_window_view(np.broadcast_to(0, x.shape), window_shape, axis)  # NumPy's own checks
+    axes = normalize_axis_tuple(
+        range(x.ndim) if axis is None else axis, x.ndim, allow_duplicate=True
+    )
+    for size, along in zip(np.atleast_1d(window_shape), axes, strict=True):
+        windows = np.arange(x.shape[along] - size + 1)[:, None] + np.arange(size)
+        x = np.moveaxis(_pick(x, windows, along), along + 1, -1)
     return x
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..node import Array
-from ..numpy_api.numpy_calls import implements
+from ..gradients import Array
 from ..operation import ResultAndBackward, op
 from .complex_parts import refuse_perturbed
+from .registry import implements
 
 
 def _resized(x: Array, size: int, axis: int) -> Array:
@@ -22,7 +22,7 @@ def _resized(x: Array, size: int, axis: int) -> Array:
     return x.swapaxes(axis, -1)
 
 
-@op
+@op(built_in=True)
 def _transform(x: Array, *, function: Any, n: Any, axis: int, norm: Any) -> ResultAndBackward:
     refuse_perturbed(f"np.fft.{function.__name__}", x)
     y, size = function(x, n, axis, norm), x.shape[axis]

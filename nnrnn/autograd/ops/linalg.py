@@ -4,23 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from ..node import Array
-from ..numpy_api.numpy_calls import implements
-from ..operation import ResultAndBackward, built_in, op
-from ..tensor import data_of
-from ..transforms.guard import guarding, is_concrete
-from .complex_parts import conj, imag, is_complex, is_perturbed, refuse_perturbed
+from ..gradients import Array, is_complex
+from ..operation import ResultAndBackward, op
+from ..tensor import OPS, data_of
+from ..transforms.higher_order import NoSuchDerivative
+from .complex_parts import conj, imag, is_perturbed, refuse_perturbed
+from .elimination import cofactors
+from .registry import implements
 
 # NumPy's own named tuples, which it does not export.
 SlogdetResult: Any = type(np.linalg.slogdet(np.eye(1)))
 EighResult: Any = type(np.linalg.eigh(np.eye(1)))
 
-# The largest matrix whose cofactors a compiled step computes one by one.
-_MAX_TRACED_COFACTORS = 24
 
-
-@built_in(np.linalg.solve)
-@op
+@op(numpy=np.linalg.solve)
 def solve(a: Array, b: Array) -> ResultAndBackward:
     """The `y` for which `a @ y == b`. As in NumPy, `b` is a vector only if it has one axis."""
     y = np.linalg.solve(a, b)
@@ -35,32 +32,33 @@ def solve(a: Array, b: Array) -> ResultAndBackward:
     return y, backward
 
 
-@built_in(np.linalg.inv)
-@op
+@op(numpy=np.linalg.inv)
 def inv(a: Array) -> ResultAndBackward:
     """The inverse."""
     y = np.linalg.inv(a)
     return y, lambda dy: (y.mT @ -dy @ y.mT,)
 
 
-@built_in(np.linalg.det)
-@op
+@op(numpy=np.linalg.det)
 def det(a: Array) -> ResultAndBackward:
     """The determinant. Its gradient is the matrix of cofactors, which a singular matrix has too."""
-    y = np.linalg.det(a)
+    return np.linalg.det(a), lambda dy: (dy[..., None, None] * _cofactors(a) if a.size else None,)
+
+
+@op(built_in=True)
+def _cofactors(a: Array) -> ResultAndBackward:
+    """The gradient of `det`. Its backward pass divides by nothing, so higher orders are safe too.
+
+    The sum of `dy * cofactors` along row `i` is the determinant of `a` with that row taken from
+    `dy`. So its gradient is that matrix's cofactors, in all rows but `i`.
+    """
 
     def backward(dy: Array) -> tuple[Array]:
-        if a.shape[-1] < 2:
-            return (dy[..., None, None] * np.ones_like(a),)
-        degenerate = (y == 0) | np.isinf(y)
-        if a.shape[-1] <= 4 or _known_anywhere(degenerate) or _is_traced_again(a):
-            return (dy[..., None, None] * _cofactors(a),)
-        # The cofactors are also `det(a) * inv(a).T`, which is far cheaper. A compiled step cannot
-        # branch where that fails, so it gives NaN, and the tape asks for a second backward pass.
-        scale = dy * np.where(degenerate, np.nan, y)
-        return (scale[..., None, None] * np.linalg.inv(a).mT,)
+        row = np.eye(a.shape[-1], dtype=bool)[:, :, None]
+        replaced = np.where(row, dy[..., None, :, :], a[..., None, :, :])
+        return (np.where(row, 0, _cofactors(replaced)).sum(axis=-3),)
 
-    return y, backward
+    return cofactors(data_of(a)), backward
 
 
 def _known_anywhere(condition: Array) -> bool:
@@ -68,23 +66,7 @@ def _known_anywhere(condition: Array) -> bool:
     return type(condition) in (np.ndarray, np.bool_) and bool(condition.any())
 
 
-def _is_traced_again(a: Array) -> bool:
-    """Whether a backward pass that gave NaN is being traced again, for a small enough matrix."""
-    return guarding.get() and not is_concrete(data_of(a)) and a.shape[-1] <= _MAX_TRACED_COFACTORS
-
-
-def _cofactors(a: Array) -> Array:
-    """For each element, the signed determinant of the matrix without its row and column."""
-    size = a.shape[-1]
-    others = np.array([np.delete(np.arange(size), i) for i in range(size)])
-    # All minors together have `size**4` elements, so those of a large matrix are taken row by row.
-    groups = [others] if size <= _MAX_TRACED_COFACTORS else np.split(others, size)
-    rows = [np.linalg.det(a[..., kept[:, None, :, None], others[:, None, :]]) for kept in groups]
-    minors = np.concatenate(rows, -2)
-    return np.where(np.indices((size, size)).sum(axis=0) % 2 == 0, minors, -minors)
-
-
-@op
+@op(built_in=True)
 def _slogdet(a: Array) -> ResultAndBackward:
     sign, y = np.linalg.slogdet(a)
     if is_perturbed(a):  # NumPy has put the complex step's perturbation into the sign
@@ -105,7 +87,7 @@ def _slogdet(a: Array) -> ResultAndBackward:
     return (sign, y), backward
 
 
-@built_in(np.linalg.slogdet)
+@implements(np.linalg.slogdet, also_in=None)
 def slogdet(a: Any) -> Any:
     """The sign of the determinant, and the logarithm of its absolute value."""
     return SlogdetResult(*_slogdet(a))
@@ -122,7 +104,7 @@ def _folded(gradient: Array) -> Array:
     return _lower_half(gradient + conj(gradient.mT))
 
 
-@op
+@op(built_in=True)
 def _cholesky(a: Array) -> ResultAndBackward:
     refuse_perturbed("np.linalg.cholesky", a)
     y = np.linalg.cholesky(a)
@@ -136,14 +118,13 @@ def _cholesky(a: Array) -> ResultAndBackward:
     return y, backward
 
 
-@built_in()
 @implements(np.linalg.cholesky, also_in=None)
 def cholesky(a: Any, *, upper: bool = False) -> Any:
     """The triangular square root. Only one triangle of `a` is read, and only it has a gradient."""
     return _cholesky(a.mT).mT if upper else _cholesky(a)
 
 
-@op
+@op(built_in=True)
 def _eigh(a: Array, *, triangle: Any) -> ResultAndBackward:
     refuse_perturbed("np.linalg.eigh", a)
     values, vectors = np.linalg.eigh(a, triangle)
@@ -152,33 +133,60 @@ def _eigh(a: Array, *, triangle: Any) -> ResultAndBackward:
     def backward(dvalues: Array, dvectors: Array) -> tuple[Array]:
         # Each eigenvector turns towards each other one, the faster the closer their values are.
         turns = vectors.mT @ dvectors
-        if is_complex(a):
-            _refuse_phase(data_of(turns), diagonal)
-        gaps = np.where(diagonal, 1, values[..., None, :] - values[..., :, None])
-        inner = np.where(diagonal, dvalues[..., None, :], turns / gaps)
-        lower = _folded(conj(vectors) @ inner @ vectors.mT)
-        return (lower if triangle == "L" else conj(lower.mT),)
+        if is_complex(a):  # its phase turns too, since NumPy keeps one of its elements real
+            turns = turns + _phase_turns(turns, vectors[..., 0 if triangle == "L" else -1, :])
+        inner = np.where(diagonal, dvalues[..., None, :], turns / _gaps(values, turns != 0))
+        return (_in_basis(vectors, inner, triangle),)
 
     return (values, vectors), backward
 
 
-def _refuse_phase(turns: Array, diagonal: Array) -> None:
-    """Raise if the loss changes when an eigenvector is multiplied by `exp(1j * angle)`."""
-    limit = np.sqrt(np.finfo(turns.dtype).eps) * abs(turns).max()
-    if (diagonal & (abs(np.imag(turns)) > limit)).any():
-        raise ValueError(
-            "the loss depends on the phase of a complex eigenvector from np.linalg.eigh, which is "
-            "arbitrary. Use the eigenvectors through np.abs or in products with their conjugates."
+def _phase_turns(turns: Array, elements: Array) -> Array:
+    """What it adds to `turns` that these elements, one of each eigenvector, have to stay real."""
+    has_phase = abs(elements) > np.finfo(elements.dtype).eps ** 0.5
+    rates = imag(np.diagonal(turns, 0, -2, -1)) / np.where(has_phase, elements, np.inf)
+    return rates[..., None, :] * elements[..., :, None] * -1j
+
+
+def _gaps(values: Array, read: Array) -> Array:
+    """The differences between eigenvalues, and infinity where two are equal up to rounding."""
+    gaps, size = values[..., None, :] - values[..., :, None], values.shape[-1]
+    rounding = 4 * size**0.5 * float(np.finfo(values.dtype).eps)
+    largest = abs(data_of(values)).max(axis=-1, initial=0)[..., None, None]
+    equal = abs(data_of(gaps)) <= rounding * largest
+    undefined = equal & read & ~np.eye(size, dtype=bool)
+    if _known_anywhere(undefined):
+        raise NoSuchDerivative(
+            "np.linalg.eigh: this derivative needs that of the eigenvectors of a repeated "
+            "eigenvalue, which have none. For first derivatives of the eigenvalues alone, call "
+            "np.linalg.eigvalsh. Otherwise, add unequal numbers to the diagonal."
         )
+    return np.where(undefined, np.nan, np.where(equal, np.inf, gaps))
 
 
-@built_in()
+def _in_basis(vectors: Array, inner: Array, triangle: str) -> Array:
+    """The gradient of the triangle that was read, from the gradient in the eigenvectors' basis."""
+    lower = _folded(conj(vectors) @ inner @ vectors.mT)
+    return lower if triangle == "L" else conj(lower.mT)
+
+
 @implements(np.linalg.eigh, also_in=None)
 def eigh(a: Any, UPLO: str = "L") -> Any:
     """The eigenvalues and eigenvectors of the symmetric matrix that one triangle of `a` defines."""
     return EighResult(*_eigh(a, triangle=UPLO.upper()))
 
 
-@implements(np.linalg.eigvalsh, also_in=None)
-def _eigvalsh(a: Any, UPLO: str = "L") -> Any:
-    return eigh(a, UPLO).eigenvalues
+@op(built_in=True)
+def _eigvalsh(a: Array, *, triangle: Any) -> ResultAndBackward:
+    """An op of its own, so that forward mode does not differentiate the eigenvectors."""
+    refuse_perturbed("np.linalg.eigvalsh", a)
+    values, vectors = np.linalg.eigh(a, triangle)
+    diagonal = np.eye(a.shape[-1], dtype=bool)
+    return values, lambda dy: (_in_basis(vectors, dy[..., None, :] * diagonal, triangle),)
+
+
+implements(np.linalg.eigvalsh, also_in=None)(
+    lambda a, UPLO="L": _eigvalsh(a, triangle=UPLO.upper())
+)
+
+OPS.update(slogdet=slogdet, cholesky=cholesky, eigh=eigh)

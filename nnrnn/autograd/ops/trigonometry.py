@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..gradients import Array, is_complex
-from ..numpy_api.norms import hypot
 from ..operation import ResultAndBackward, op
+from .norms import hypot
 
 
 @op(numpy=np.sin)

@@ -10,16 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ...autograd import sigmoid
-from ...autograd.numpy_api.names import name_of
-from ...autograd.numpy_api.numpy_calls import (
-    DERIVED,
-    Table,
-    floating,
-    floating_alike,
-    refusing_other_arguments,
-)
-from ...autograd.ops.special import ndtr
+from ...autograd.ops.operands import floating, floating_alike
+from ...autograd.ops.registry import DERIVED, Table, name_of, refusing_other_arguments
 from . import elementary, linalg, special
 
 _REAL: Table = {
@@ -41,16 +33,16 @@ _REAL: Table = {
     np.signbit: lambda x: np.copysign(1, x) < 0,
     np.isposinf: lambda x: x == np.inf,
     np.isneginf: lambda x: x == -np.inf,
-    "scipy.special.expit": sigmoid,
     "scipy.special.logit": special.logit,
     "scipy.special.erf": special.erf,
     "scipy.special.erfc": special.erfc,
-    "scipy.special.ndtr": ndtr,
+    "scipy.special.ndtri": special.ndtri,
     "scipy.special.gammaln": special.gammaln,
     "scipy.special.digamma": special.digamma,
 }
 _OTHERS: Table = {
     np.cumprod: elementary.cumprod,
+    np.convolve: elementary.convolve,
     np.count_nonzero: lambda a, axis=None, *, keepdims=False: (a != 0).sum(axis, keepdims=keepdims),
     np.linalg.solve: lambda a, b: linalg.solve(*floating_alike(a, b)),
     np.linalg.inv: lambda a: linalg.inv(floating(a)),

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ...autograd import Array
-from ...autograd.numpy_api.numpy_calls import converted
+from ...autograd.numpy_api.series import kept_by
+from ...autograd.ops.operands import converted, operand
 from ...autograd.ops.special import polynomial
 
 _LOG_2 = math.log(2)
@@ -117,3 +118,12 @@ def cumprod(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
         x = np.concatenate([x[..., :reach], x[..., reach:] * x[..., :-reach]], -1)
         reach *= 2
     return np.swapaxes(x, axis, -1)
+
+
+def convolve(a: Array, v: Array, mode: str = "full") -> Array:
+    """Each result is a sum over the shorter vector, without the terms that reach past an end."""
+    v, a = sorted(np.atleast_1d(operand(a), operand(v)), key=np.size)
+    places = np.arange(a.size + v.size - 1)[kept_by(mode, a, v), None] - np.arange(v.size)
+    inside = (places >= 0) & (places < a.size)
+    products = a[np.where(inside, places, 0)] * v
+    return np.where(inside, products, products.dtype.type(0)).sum(axis=-1).astype(products.dtype)

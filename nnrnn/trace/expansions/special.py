@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from ...autograd import Array
-from ...autograd.ops.special import BERNOULLI, polynomial
+from ...autograd.ops.special import BERNOULLI, ROOT_TWO_PI, log_ndtr, polynomial
 from .elementary import terms
 
 _ERFC_CENTRE = 3.75  # (x - c) / (x + c) maps the positive numbers onto (-1, 1)
@@ -51,6 +51,20 @@ def _erfc_coefficients(degree: int) -> list[float]:
     x = _ERFC_CENTRE * (1 + t) / (1 - t)
     fitted = np.polynomial.Chebyshev.fit(t, (1 + 2 * x) * erfcx(x), degree, domain=[-1, 1])
     return [float(c) for c in fitted.convert(kind=np.polynomial.Polynomial).coef]
+
+
+def ndtri(p: Array) -> Array:
+    """A rough guess, refined by Halley's method on `log_ndtr`. Near zero, a Taylor series."""
+    tail = np.minimum(p, 1 - p)
+    w = -np.log(4 * tail * (1 - tail))
+    x = -np.sqrt(w * (2 - (2 - math.pi / 2) / (1 + w / 10)))
+    for _ in range(2):
+        value = log_ndtr(x)
+        error, slope = value - np.log(tail), np.exp(-x * x / 2 - value) / ROOT_TWO_PI
+        x = x - error / (slope + error * (x + slope) / 2)
+    s = ROOT_TWO_PI * (p - 0.5)
+    small = s * polynomial([1, 1 / 6, 7 / 120, 127 / 5040, 4369 / 362880], s * s)
+    return np.where(abs(s) < 0.04, small, np.copysign(np.where(tail == 0, np.inf, x), s))
 
 
 def gammaln(x: Array) -> Array:

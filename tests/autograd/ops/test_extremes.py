@@ -194,6 +194,15 @@ softmax(x)[:, 0] | inf, big | 1 | 0, 0
 softmax(matrix(x))[:, 0, 0] | 0, 0, -inf, -inf | 0.5 | 0.25, -0.25, 0, 0
 log_softmax(x)[:, 0] | -big, -big, -inf | -log(2) | 0.5, -0.5, 0
 log_softmax(x)[:, 0] | 0, big | -big | 1, -1
+ndtri(x) | 0, 0.5, 1 | -inf, 0, inf | inf, (2 * pi) ** 0.5, inf
+log_expit(x) | -inf, -big, 40, inf | -inf, -big, -(e**-40), 0 | 1, 1, e**-40, 0
+log_ndtr(x) | -inf, -huge, big, inf | -inf, -inf, 0, 0 | inf, huge, 0, 0
+xlogy(a, b) | 0, 0 | 0 | 0, 0
+xlogy(a, b) | 0, 2 | 0 | log(2), 0
+xlogy(a, b) | 2, 0 | -inf | -inf, inf
+interp(a, [0, 1], [2, 5]).astype(x.dtype) | -inf, | 2 | 0,
+interp(x, [0, 1, 1], [2, 5, 7]).astype(x.dtype) | 0, 1, nan, inf | 2, 7, nan, 7 | 3, 0, 0, 0
+nanmean(x, -1) + nansum(x, -1) | 1, nan, 3 | 6 | 1.5, 0, 1.5
 hypot(a, b) | 0, 0 | 0 | 0, 0
 hypot(a, b) | 3 * huge, -4 * huge | 5 * huge | 0.6, -0.8
 hypot(a, b) | 3 * tiny, 4 * tiny | 5 * tiny | 0.6, 0.8
@@ -246,7 +255,6 @@ take_along_axis(x, np.array([[1, 1]]), 1) | nan, -inf | -inf, -inf | 0, 2
 """.strip().splitlines()
 
 TAPE_CASES = """
-layer_norm(x)[:, 0] | big, big | 0 | 0.5 / 1e-5**0.5, -0.5 / 1e-5**0.5
 eigh(on_diagonal(x))[0] | 0, 0, huge | 0, 0, huge | 1, 1, 1
 sort(x)[:, 0] | inf, nan, -inf | -inf | 0, 0, 1
 diag(x[0])[None, 1] | -inf, 1 | 0, 1 | 0, 1

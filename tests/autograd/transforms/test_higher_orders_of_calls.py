@@ -62,7 +62,6 @@ def at(function, point, direction=None, h=0):
 ARGUMENTS = arguments()
 SOURCES = [*OPS, *BY_ROW, *ACROSS_ROWS, *TAPE_ONLY]
 SOURCES = [s for s in SOURCES if s in OPS or {*function_of(s)[0]} - {*"iknb"}]
-SOURCES = [s for s in SOURCES if "eigh(c" not in s]  # its phases allow only a first derivative
 every_source = pytest.mark.parametrize("source", SOURCES)
 
 
@@ -86,7 +85,7 @@ def test_forward_mode_agrees_with_reverse_mode(source):
 
 
 NOT_ANALYTIC = "arctan2 copysign remainder fmod divmod % cbrt angle logit gammaln digamma cholesky"
-NOT_ANALYTIC += " eigh fft 1j"
+NOT_ANALYTIC += " eigh fft 1j ndtri period"
 
 
 # A conversion to a real dtype drops the step, which the checker notices for itself.

@@ -4,13 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from ..node import Array
-from ..operation import ResultAndBackward, built_in, op
-from ..ops.complex_parts import imag, is_complex, real
-from ..ops.piecewise import abs
-from ..ops.reductions import Axis, axes_of, squeezed
+from ..gradients import Array, is_complex
+from ..operation import ResultAndBackward, op
 from ..tensor import Tensor, data_of, needs_grad
-from .numpy_calls import floating, floating_alike, implements, operand
+from .complex_parts import imag, real
+from .kinks import through_kink
+from .operands import floating, floating_alike, operand
+from .piecewise import abs
+from .reductions import Axis, axes_of, squeezed
+from .registry import implements
 
 
 def _safe_scale(peak: Array) -> Array:
@@ -20,13 +22,13 @@ def _safe_scale(peak: Array) -> Array:
     return np.where(peak > large, one / factor, np.where(peak < 1 / large, one * factor, one))
 
 
-def _direction(x: Array, length: Array) -> Array:
-    """`x / length`, which is the gradient of the length, or zero where the length is zero."""
-    return np.where(np.isinf(x), np.sign(x), x / np.where(length == 0, np.inf, length))
+def _outward(dy: Array, x: Array, length: Array) -> Array:
+    """The backward pass of a length: `dy * x / length`, or zero where the length is zero."""
+    direction = np.where(np.isinf(x), np.sign(x), x / np.where(length == 0, np.inf, length))
+    return through_kink(dy * direction, dy, x, length)
 
 
-@built_in(np.hypot)
-@op
+@op(numpy=np.hypot)
 def hypot(a: Array, b: Array) -> ResultAndBackward:
     """`sqrt(a * a + b * b)`."""
     a, b = floating_alike(a, b)
@@ -36,18 +38,17 @@ def hypot(a: Array, b: Array) -> ResultAndBackward:
     scale = _safe_scale(np.maximum(abs(data_of(a)), abs(data_of(b))))
     a, b = a * scale, b * scale
     length = np.where(infinite, np.inf, np.sqrt(a * a + b * b))
-    return length / scale, lambda dy: (dy * _direction(a, length), dy * _direction(b, length))
+    return length / scale, lambda dy: (_outward(dy, a, length), _outward(dy, b, length))
 
 
-@built_in()
-@op
+@op(built_in=True)
 def euclidean_norm(x: Array, axis: Axis = None, *, keepdims: bool = False) -> ResultAndBackward:
     """`sqrt(sum(x * x))` along `axis`, or of everything, for real `x`."""
     scale = _safe_scale(abs(data_of(x)).max(axis=axis, keepdims=True)) if x.size else 1
     x = x * scale
     length = np.sqrt((x * x).sum(axis=axis, keepdims=True))
     y = squeezed(length / scale, axis, keepdims)
-    return y, lambda dy: (dy.reshape(length.shape) * _direction(x, length),)
+    return y, lambda dy: (_outward(dy.reshape(length.shape), x, length),)
 
 
 @implements(np.linalg.vector_norm)
