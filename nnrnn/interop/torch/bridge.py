@@ -134,7 +134,7 @@ class _Tape(torch.autograd.Function):
         if ctx.outputs is None:
             raise RuntimeError(
                 "backward() reached a result of in_torch whose graph an earlier backward() has "
-                "freed. Detach a state that is carried on, or pass retain_graph=True."
+                "freed. Carry on from in_torch(nnrnn.detach)(state), or pass retain_graph=True."
             )
         pairs = zip(ctx.outputs, upstream, strict=True)
         seeds = [

@@ -8,10 +8,9 @@ from nnrnn import Bidirectional, Dropout, GRUCell, LSTMCell, Recurrent, Stack
 from nnrnn.interop import from_torch, state_from_torch, state_to_torch, to_torch
 from tests.interop.parity import close, stack_gradient, values
 
-pytestmark = pytest.mark.slow  # each test needs an oracle
 torch = pytest.importorskip("torch")
 nn = torch.nn
-pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:LSTM with projections is not")]
 
 KINDS = {
     "tanh": (nn.RNN, {}),
@@ -36,7 +35,7 @@ def stack(kind, *args, **options):
 
 def parts(tree):
     if isinstance(tree, tuple | list):
-        return [part for branch in tree for part in parts(branch)]
+        return [part for branch in tree[:] for part in parts(branch)]
     return [tree]
 
 

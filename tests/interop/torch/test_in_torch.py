@@ -13,6 +13,7 @@ import nnrnn
 from nnrnn.interop import from_torch, in_torch
 from tests.interop.parity import close
 
+pytestmark = pytest.mark.slow  # each test needs an oracle
 torch = pytest.importorskip("torch")
 prune = pytest.importorskip("torch.nn.utils.prune")
 make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
@@ -170,6 +171,15 @@ def test_a_state_carries_the_gradient_from_one_call_to_the_next(x):
     close(*(torch.autograd.grad(y.sum(), x)[0] for y in (second, wrapped(x)[0][:, 2:])))
 
 
+def test_a_state_is_detached_in_the_way_that_the_error_gives(x):
+    wrapped = in_torch(gru(num_layers=2))
+    y, state = wrapped(x)
+    y.sum().backward()
+    with pytest.raises(RuntimeError, match=r"in_torch\(nnrnn.detach\)\(state\)"):
+        wrapped(x, state)[0].sum().backward()
+    wrapped(x, in_torch(nnrnn.detach)(state))[0].sum().backward()
+
+
 def test_writing_to_an_input_or_a_result_does_not_change_the_gradient(x):
     inputs = x.clone()
     y = in_torch(lambda a: np.exp(a * a))(inputs)
@@ -216,8 +226,6 @@ WORKER = """
 import sys, numpy as np, torch, nnrnn
 from torch import distributed
 
-
-pytestmark = pytest.mark.slow  # each test needs an oracle
 folder, rank = sys.argv[1], int(sys.argv[2])
 distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
 nnrnn.manual_seed(rank)  # the weights of the first process must reach the second
