@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .autograd import Array, Tensor, data_of
+from .autograd.gradients import StandIn
 from .autograd.operation import as_array
 from .autograd.tensor import wrap
 
@@ -123,8 +124,7 @@ def as_tensor(value: Any) -> Tensor:
     """`value` itself if it is a tensor, or else a tensor of it. It may be a tracer."""
     if isinstance(value, Tensor):
         return value
-    is_tracer = hasattr(value, "__array_function__") and type(as_array(value)) is not np.ndarray
-    return wrap(value) if is_tracer else Tensor(value)
+    return wrap(value) if isinstance(value, StandIn) else Tensor(value)
 
 
 def hidden_recurrence(name: str) -> TypeError:

@@ -102,8 +102,3 @@ def conjugated(grad: Array) -> Array:
     if not is_complex(grad):
         return grad
     return np.asarray(np.conj(grad)) if is_concrete(grad) else np.conj(grad)
-
-
-class Totals:  # MOVING: loop/by_row.py still subclasses this
-    def __init__(self) -> None:
-        self.sums: dict[Any, Array] = {}

@@ -9,7 +9,6 @@ from typing import Any, Protocol, TypeAlias, cast, overload
 
 import numpy as np
 
-from ..authorship import is_ours
 from . import hooks
 from .gradients import Array, StandIn, read_only
 from .tape import Backward, Node
@@ -170,8 +169,6 @@ def as_array(value: Any) -> Any:
     if type(value) is np.ndarray or isinstance(value, (StandIn, np.generic, type)):
         return value
     if type(value) is not list and not hasattr(value, "__array__"):
-        return value
-    if is_ours(type(value)):  # MOVING: until the tracer is a `StandIn`
         return value
     if np.ma.is_masked(value):
         return np.where(value.mask, np.nan, value.data)

@@ -71,7 +71,7 @@ LOSSY = {
     "several results": np.linalg.svd,
     "ufunc method": np.subtract.reduce,
     "ufunc keyword": lambda t: np.exp(t, dtype=np.float32),
-    "keyword argument": lambda t: np.average(VALUES, weights=t),
+    "keyword argument": lambda t: np.percentile(VALUES, q=t),
     "out": lambda t: np.add(t, 1, out=np.zeros((2, 2))),
     "into an array": lambda t: operator.iadd(np.zeros((2, 2)), t),
     "slice assignment": lambda t: operator.setitem(np.zeros((2, 2)), ..., t),

@@ -226,7 +226,8 @@ def test_graphviz_shows_every_value_gradient_and_edge():
 
 def test_graphviz_draws_a_layer_as_one_op():
     layer = nnrnn.LSTM(2, 3)
-    y, (state,) = layer(X)
+    y, states = layer(X)
+    state = states[0]
     text = plot.graphviz(y.sum() + state.c.sum(), **dict(layer.named_parameters()))
     assert text.count("LSTMCell") == 1
     assert "layers.0.cell.weight_hh (12, 3)" in text

@@ -186,14 +186,14 @@ def stack(parts: Iterable[Any], axis: int = 0) -> Any:
     return _stack(*parts, axis=axis)
 
 
+@op(built_in=True)
+def _astype(x: Array, *, dtype: DTypeLike) -> ResultAndBackward:
+    return x.astype(dtype), lambda dy: (dy,)
+
+
 def astype(x: Tensor, dtype: DTypeLike) -> Any:
-    """`x` in another dtype. The engine casts the gradient back."""
-    if x.dtype == dtype:
-        return x
-    if x.intercept is not None:
-        return x.intercept(astype, (x, dtype), {})
-    inputs = [x] if needs_grad(x) else []
-    return attach("astype", inputs, (x.data.astype(dtype),), lambda dy: (dy,), linear=True)[0]
+    """`x` in another dtype. The tape casts the gradient back."""
+    return x if x.dtype == dtype else _astype(x, dtype=dtype)
 
 
 OPS.update(

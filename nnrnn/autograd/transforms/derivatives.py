@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..gradients import Array, conjugated, is_complex, is_concrete, or_zeros
+from ..gradients import Array, conjugated, is_complex, is_concrete, or_zeros, own
 from ..modes import grad_enabled, grad_mode
 from ..operation import as_array, attach
-from ..tape import history, numbers, walk
+from ..tape import history, numbers
 from ..tensor import Tensor, data_of, needs_grad, seed_for, wrap
 from ..trees import leaves, named_leaves, unflatten
 from .forward import as_results, differentiable, inexact, innermost, numbers_as_array, probe
@@ -143,18 +143,6 @@ def vjp(
         assert backward(np.ones(2))[0].tolist() == [2.0, 4.0]
         ```
     """
-    return record_call(function, arrays, is_step=False)
-
-
-def record_call(
-    function: Callable[..., Sequence[Any]], arrays: Sequence[Array], is_step: bool = True
-) -> tuple[tuple[Array, ...], Callable[..., list[Array | None]]]:
-    """The implementation of `vjp`.
-
-    `is_step` says that `function` is one step of a loop. Its checks have shown that it reads no
-    other tensor, and the loop runs its backward pass again if a gradient comes out NaN. A traced
-    backward pass can then leave out the guard against `0 * NaN` at first: see guard.py.
-    """
     start = next(numbers)
     inputs = [_argument(array) for array in arrays]
     with grad_mode(True):
@@ -164,19 +152,14 @@ def record_call(
             f"function must return a tuple of results, but returned a {type(results).__name__}. "
             "For one result, return (y,)."
         )
-    outside = not is_step and bool(read_from_outside(results, start))
-    nested = outside and grad_enabled.get()
+    nested = grad_enabled.get() and bool(read_from_outside(results, start))
 
     def backward(*upstream: Array) -> list[Array | None]:
         pairs = zip(results, map(settled, upstream), strict=True)
         seeds = [(y, dy) for y, dy in pairs if dy is not None and _is_recorded(y)]
         record = (nested and grad_enabled.get()) or any(needs_grad(dy) for _, dy in seeds)
-        if record or not is_step:
-            grads = gradients(seeds, inputs, record)
-            return [np.array(grad) if isinstance(grad, np.ndarray) else grad for grad in grads]
-        path, _ = history(y for y, _ in seeds)
-        totals = walk([(y, data_of(dy)) for y, dy in seeds], path, inputs)
-        return [totals.get(tensor) for tensor in inputs]
+        grads = gradients(seeds, inputs, record)
+        return [own(grad) if is_concrete(grad) else grad for grad in grads]
 
     return tuple(results if nested else map(data_of, results)), backward
 

@@ -212,9 +212,6 @@ def share_tangent(source: Any, tensor: Tensor) -> None:
             level.duals[tensor] = level.duals[source]
 
 
-Tensor.dual = property(lambda self: innermost([self]), lambda self, _: None)  # type: ignore # MOVING
-
-
 def _tangents(node: Node, tangents: Sequence[Any]) -> list[Any]:
     """The tangent of each result of a node, from that of each input."""
     sources = [*node.inputs, *tangents]

@@ -21,17 +21,11 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from .. import hooks
 from ..gradients import Array, StandIn, has_nan, is_concrete as is_concrete
 from ..modes import guarding as guarding
-from ..tape import Backward, Node, history, walk
+from ..tape import Backward, Node
 from ..tensor import data_of, refuse_write_through
 from ..trees import leaves, map_leaves
 
 _PRODUCTS = {"matmul", "dot", "vdot", "vecdot", "inner", "outer", "tensordot", "einsum", "kron"}
-
-
-def walk_with_guard(_: Any, seeds: Any, new_totals: Any) -> Any:  # MOVING: now `gradients`
-    totals = new_totals()
-    totals.sums = walk(seeds, *history(t for t, _ in seeds), by_row=totals.weights)
-    return totals, None
 
 
 def guarded_backward(node: Node) -> Backward:

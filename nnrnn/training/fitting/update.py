@@ -1,7 +1,6 @@
 """One training step, which changes no weight unless its loss and gradient are finite."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -140,14 +139,3 @@ def _backward_fault(loss: Tensor) -> str:
         f"The loss is finite too, so the fault is in the backward pass{place}: look for a "
         "derivative that is infinite, as that of sqrt is at 0, or that explodes over time"
     )
-
-
-def tape_of(*last: Tensor) -> Iterator[Tensor]:
-    """The tensors `last`, and each tensor on the tape that they depend on."""
-    queue, seen = list(last), set(last)
-    for tensor in queue:  # the loop appends to it
-        yield tensor
-        for source in tensor.node.inputs if tensor.node else ():
-            if source is not None and source not in seen:
-                seen.add(source)
-                queue.append(source)
