@@ -8,6 +8,7 @@ import numpy as np
 
 from ..autograd import Array
 from ..autograd.gradients import or_zeros
+from ..trace.errors import Unfinished
 from .step import Engine, Flags, Inputs, Loop
 from .wrappers import take
 
@@ -25,7 +26,10 @@ def one_row_at_a_time(engine: Engine) -> Engine:
         for row in rows:
             own = Inputs._make([*(take(part, row) for part in inputs[:4]), inputs.weights])
             own_flags = Flags(1, flags.length, *take(flags[2:], row))
-            outcomes.append(engine(loop._replace(inputs=own, flags=own_flags)))
+            try:
+                outcomes.append(engine(loop._replace(inputs=own, flags=own_flags)))
+            except Unfinished as error:
+                raise error.among(np.arange(flags.batch)[row], flags.batch) from None
 
         def backward(*upstream: Array) -> list[Array]:
             each = []

@@ -7,6 +7,8 @@ import numpy as np
 
 from .. import arguments
 from ..autograd import Array, data_of
+from ..trace.loops import forbid
+from ..trace.tracer import Tracer
 from .step import Flags
 
 
@@ -29,12 +31,12 @@ class Controls:
             mask = mask_of(lengths, *x.shape[:2])
         elif mask is not None:
             mask = _flags("mask", mask, x.shape)
-        if mask is not None and np.count_nonzero(mask) == mask.size:
+        if isinstance(mask, np.ndarray) and np.count_nonzero(mask) == mask.size:
             mask = None
         if reset is not None:
             reset = _flags("reset", reset, x.shape)
             reset = reset if mask is None else reset & mask
-            reset = reset if reset.any() else None
+            reset = reset if isinstance(reset, Tracer) or reset.any() else None
         return cls(mask, reset, None if truncate is None else arguments.size("truncate", truncate))
 
     def flags(self, batch: int, length: int) -> Flags:
@@ -70,11 +72,8 @@ def mask_of(lengths: Any, batch: int, steps: int) -> np.ndarray:
             "Sequences are batch-first: (batch, time, features)."
         )
     mask: np.ndarray = np.arange(steps) < lengths[:, None]
-    if wrong := [n for n in lengths.tolist() if not 0 <= n <= steps or n % 1]:
-        raise ValueError(
-            f"lengths must be whole numbers from 0 to {steps}, the number of steps, "
-            f"but got {wrong[0]}"
-        )
+    rule = f"lengths must be whole numbers from 0 to {steps}, the number of steps"
+    _require(mask.sum(axis=1) == lengths, lengths, rule)
     return mask
 
 
@@ -84,6 +83,14 @@ def _flags(name: str, flags: Any, shape: tuple[int, ...]) -> np.ndarray:
         raise ValueError(
             f"{name} must be (batch, time) = {shape[:2]} to match x, but has shape {flags.shape}"
         )
-    if flags.dtype != bool and (wrong := (flags != 0) & (flags != 1)).any():
-        raise ValueError(f"{name} must hold booleans, or 0 and 1, but got {flags[wrong][0]}")
-    return np.array(flags, bool).reshape(shape[:2])
+    if flags.dtype != bool:
+        _require((flags == 0) | (flags == 1), flags, f"{name} must hold booleans, or 0 and 1")
+    return flags.astype(bool).reshape(shape[:2])  # type: ignore[no-any-return]
+
+
+def _require(valid: Array, values: Array, rule: str) -> None:
+    """Refuse values that break a rule. Those that a traced step computes are checked as it runs."""
+    if isinstance(valid, Tracer):
+        forbid(~valid, lambda row: ValueError(f"{rule}, but row {row} breaks that"))
+    elif not valid.all():
+        raise ValueError(f"{rule}, but got {values[~valid][0]}")

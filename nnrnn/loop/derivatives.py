@@ -31,13 +31,13 @@ class Derivatives:
 
     Attributes:
         loop: The call.
-        found: What the checks found out about its step.
+        found: What the checks found out about its step, unless it is inside another step.
         run: `run_loop`, on the engine that the call asked for.
         results: The outputs and the final state that the call gave.
     """
 
     loop: Loop
-    found: Checked
+    found: Checked | None
     run: Callable[..., tuple[Arrays, Arrays]]
     results: Sequence[Array]
 
@@ -52,7 +52,7 @@ class Derivatives:
         loop = self.loop
         if loop.step.key is not None:
             return
-        if self.found.calls is not None:
+        if self.found and self.found.calls is not None:
             is_same = checked(loop, quiet=True)[1].calls == self.found.calls
         else:  # it cannot be recorded, so its results must tell
             leaves = loop.inputs.like(map(as_leaf, loop.inputs.flat(), self.wanted.flat()))
@@ -79,7 +79,9 @@ class Derivatives:
         step = (
             self.loop.step
         )  # a record shows nothing of how tensors pass through a hand-written one
-        is_known = step.key is not None or (self.found.calls and not step.has_backward)
+        is_known = step.key is not None or (
+            self.found and self.found.calls and not step.has_backward
+        )
         return Step(
             step.name,
             bind=lambda weights: weights,

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Array
+from ..trace.errors import Unfinished
 from .bptt import add, at, put
 from .step import Arrays, Engine, Flags, Inputs, Loop
 from .wrappers import take
@@ -75,7 +76,10 @@ def longest_first(engine: Engine) -> Engine:
             inputs=move_inputs(loop.inputs, *there),
             flags=Flags(flags.batch, flags.length, *take(flags[2:], there[0])),
         )
-        results, sorted_backward = engine(in_order)
+        try:
+            results, sorted_backward = engine(in_order)
+        except Unfinished as error:
+            raise error.among(rows, flags.batch) from None
 
         def backward(*upstream: Array) -> list[Array]:
             grads = loop.inputs.like(sorted_backward(*move_results(upstream, *there)))

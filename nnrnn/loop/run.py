@@ -14,6 +14,7 @@ from ..blas import single_threaded
 from . import bptt
 from .by_row import by_row, one_row_at_a_time
 from .derivatives import Derivatives
+from .inner import is_inner, run_inner
 from .recompute import in_segments, longest_first
 from .step import (
     Arrays,
@@ -55,6 +56,8 @@ def run_loop(
     Returns the outputs and the final state, as tensors. If a backward pass is unlikely, pass
     `saves=False`: the loop then saves nothing, and runs again if one does follow.
     """
+    if is_inner(inputs, flags):
+        return run_inner(step, inputs, flags)
     values = inputs.flat()
     sources = [value if needs_grad(value) else None for value in values]
     needed = [source is not None for source in sources]
@@ -65,10 +68,7 @@ def run_loop(
 
     dtypes = [result.dtype for result in loop.results[: len(inputs.state)]]
     if dtypes != [part.dtype for part in loop.inputs.state]:  # the step makes it complex, say
-        state, start = (
-            tuple(map(np.astype, part, dtypes)) for part in (inputs.state, inputs.start)
-        )
-        return run_loop(step, inputs._replace(state=state, start=start), flags, options, saves)
+        return run_loop(step, inputs.with_state_in(dtypes), flags, options, saves)
 
     def derivatives(results: Sequence[Array] = ()) -> Derivatives:
         again = partial(run_loop, options=options._replace(engine=None))
@@ -97,7 +97,7 @@ def _engine_for(loop: Loop, found: Checked, options: Options) -> Engine:
     engine: Engine = on_numpy
     if options.compiled and not is_complex_step(loop):
         engine = found.compiled(loop)
-        if loop.wanted and by_row.get() and options.recompute is None:
+        if loop.wanted and by_row.get() and options.recompute is None and not engine.has_loops:
             return partial(engine, by_row=True)
     elif loop.inputs.context and loop.flags.mask is not None:
         engine = longest_first(engine)

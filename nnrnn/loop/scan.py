@@ -97,9 +97,9 @@ def scan(
         )
     if xs is not None and arguments.per_step_shape.get():
         raise arguments.hidden_recurrence("scan")
-    function = _Function(step, xs, state, context, weights)
+    function = FunctionOfTrees(step, xs, state, context, weights)
     inputs = function.inputs(reset_to)
-    extent = _extent(function, inputs, steps)
+    extent = extent_of(function, inputs, steps)
     controls = Controls.of(np.empty((*extent, 0)), lengths, mask, reset, truncate)
     if reverse := arguments.flag("reverse", reverse):
         inputs = inputs._replace(x=tuple(flip(part, 1) for part in inputs.x))
@@ -120,7 +120,7 @@ def scan(
     return unflatten(function.y, y), unflatten(function.state, final)
 
 
-class _Function:
+class FunctionOfTrees:
     """A function of trees, as a step on flat tuples.
 
     Attributes:
@@ -223,7 +223,7 @@ def _weight(name: str, value: Any) -> Any:
     return arguments.numbers(name, value) if is_array or _is_numbers(value) else value
 
 
-def _extent(function: _Function, inputs: Inputs, steps: Any) -> tuple[int, int]:
+def extent_of(function: FunctionOfTrees, inputs: Inputs, steps: Any) -> tuple[int, int]:
     """The batch size and the number of steps, on which all values must agree."""
     values = inputs.x + inputs.state + inputs.context
     if steps is None and not inputs.x:

@@ -45,6 +45,15 @@ class Inputs(NamedTuple):
             parts.append(flat[end : (end := end + len(part))])
         return Inputs(*parts)
 
+    def with_state_in(self, dtypes: Sequence[np.dtype]) -> Inputs:
+        """The same inputs, with the parts of `state` and `start` cast to these dtypes."""
+        state, start = (tuple(map(np.astype, parts, dtypes)) for parts in (self.state, self.start))
+        return self._replace(state=state, start=start)
+
+
+#: In place of a mask: a row takes steps for as long as the first part of its state is true.
+WHILE = "while"
+
 
 class Flags(NamedTuple):
     """What steers each step. The last three are `(batch, time)` booleans, or None if unused."""

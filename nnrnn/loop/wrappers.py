@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Array
+from ..trace.errors import Unfinished
 from .step import Arrays, Flags, Rule
 
 
@@ -70,7 +71,10 @@ def masked(step: Rule) -> Rule:
             return state, lambda dvalues: ((), dvalues[:parts], ())
         if rows[-1] < len(rows):  # they are the first rows, and a slice copies nothing
             rows = slice(len(rows))
-        values, step_backward = step(take(x[:-1], rows), take(state, rows), take(context, rows))
+        try:
+            values, step_backward = step(take(x[:-1], rows), take(state, rows), take(context, rows))
+        except Unfinished as error:
+            raise error.among(np.flatnonzero(x[-1]), batch) from None
 
         def backward(dvalues: Arrays) -> Any:
             dx, dstate, shares = step_backward(take(dvalues, rows))

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from ..authorship import is_ours
-from ..autograd import Array
+from ..autograd import Array, Tensor
 from ..autograd.gradients import unbroadcast
 from ..autograd.trees import Branch, bind, leaves, members, structure, unflatten, walk
 from ..loop.step import Arrays, Inputs, Step
 from ..loop.traced.checks import check_new_state, check_output
 from ..nn import Parameter
 from ..trace import CellRuleError
+from ..trace.tracer import Tracer
 from .state import State
 
 
@@ -149,8 +150,16 @@ def take_step(cell: Any, x: Array, parts: Iterable[Array], keywords: dict[str, A
 
 
 def weights_of(cell: Any) -> dict[str, Any]:
-    """A cell's parameters and fixed float arrays, by their dotted names."""
-    found = {name: v for name, v in walk(cell) if isinstance(v, Parameter | np.ndarray)}
+    """A cell's parameters and fixed float arrays, by their dotted names.
+
+    Inside another cell's step, its parameters have become tracers, or tensors on that step's tape.
+    """
+    found = {
+        name: value
+        for name, value in walk(cell)
+        if isinstance(value, Parameter | np.ndarray | Tracer)
+        or (isinstance(value, Tensor) and value.immutable)
+    }
     return {name: value for name, value in found.items() if value.dtype.kind in "fc"}
 
 

@@ -9,13 +9,14 @@ choose the old state, and zero for all else. So whatever the step computed for i
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..autograd.trees import map_leaves
+from .batched import Batched, Order
 from .errors import CellRuleError
 from .graph import Graph, Node, nodes_of
 from .tracing import Sweep, TracedStep
@@ -38,6 +39,9 @@ class InnerLoop:
     rows: int
     length: int
 
+    def __repr__(self) -> str:
+        return f"InnerLoop(rows={self.rows}, length={self.length})"
+
     def results(self, sweep: Sweep) -> list[tuple[int, np.dtype]]:
         """The size and dtype of each result of a sweep, in one row of the outer graph."""
         streams = [(self.rows * self.length * node.size, node.dtype) for node in sweep.emitted]
@@ -49,45 +53,46 @@ class LoopNodes:
 
     Args:
         graph: The outer graph.
-        loop: The loop. Unless `running` of its graph is None, that is the first carried value if
-            the loop stops itself, and otherwise an input that no sweep lists yet.
-        inputs: Outer nodes for the streams, the first carried values and the context.
-        mask: An outer node for that input.
+        loop: The loop. If its graph has the input `running`, no sweep lists that yet. It takes the
+            place of the first carried value if the loop stops itself, and is otherwise a stream.
+        inputs: Outer nodes for that stream, the other streams, the first carried values and the
+            context.
 
     Attributes:
         results: Outer nodes for the emitted streams and the last carried values.
     """
 
-    def __init__(
-        self, graph: Graph, loop: InnerLoop, inputs: Sequence[Node], mask: Node | None
-    ) -> None:
-        trace, self._graph, self._mask = loop.trace, graph, [mask] if mask else []
-        inner, forward = trace.graph, trace.forward
-        _check_closed(trace)
+    def __init__(self, graph: Graph, loop: InnerLoop, inputs: Sequence[Node]) -> None:
+        inner, _, forward, backward, checks = loop.trace
+        self._graph, inputs = graph, list(inputs)
+        _check_closed(loop.trace)
+        if graph.running:  # a row that sits out the outer step may hold anything, and never stop
+            takes_step = graph.take(graph.running, np.zeros(inputs[0].size, int))
+            inputs[0] = graph.apply("minimum", [inputs[0], takes_step], BOOL)
+        masks = [inner.running] if inner.running and not forward.stops_itself else []
+        self._masks = inputs[: len(masks)]
+        if inner.running and forward.stops_itself:
+            forward = forward._replace(carried=[inner.running, *forward.carried[1:]])
+
         # Each failed check is carried to the end of the loop, and becomes a check of the outer one.
-        failed = [inner.input(1, BOOL) for _ in trace.range_checks]
-        pairs = zip(failed, trace.range_checks, strict=True)
+        failed = [inner.input(1, BOOL) for _ in checks]
+        pairs = zip(failed, checks, strict=True)
         updated = [inner.apply("maximum", [old, inner.any(new)], BOOL) for old, (new, _) in pairs]
-        split = len(forward.streams) + len(forward.carried)
-        inputs = [
-            *inputs[:split],
-            *[graph.literal(0, BOOL, loop.rows)] * len(failed),
-            *inputs[split:],
-        ]
+        first_context = len(inputs) - len(forward.context)
+        inputs[first_context:first_context] = [graph.literal(0, BOOL, loop.rows)] * len(checks)
         forward = forward._replace(
             carried=[*forward.carried, *failed], updated=[*forward.updated, *updated]
         )
-        backward, self._totals = trace.backward, []
-        if backward:
-            self._totals, self._sums = [*backward.totals], totals_in(backward.totals)
-            backward = _skipping(inner, backward._replace(totals=self._sums), bool(mask))
-        sweeps = TracedStep(inner, (), _skipping(inner, forward, bool(mask)), backward)
-        self._loop = InnerLoop(sweeps, loop.rows, loop.length)
 
-        self._node, results = self._run("forward_loop", sweeps.forward, [*self._mask, *inputs])
-        self.results = results[: len(results) - len(failed)]
-        messages = [message for _, message in trace.range_checks]
-        graph.range_checks += zip(results[len(self.results) :], messages, strict=True)
+        self._totals = backward.totals if backward else []
+        self._sums = totals_in(self._totals)
+        backward = backward and _skipping(inner, backward._replace(totals=self._sums), masks)
+        forward = _skipping(inner, forward, masks)
+        self._loop = InnerLoop(TracedStep(inner, (), forward, backward), loop.rows, loop.length)
+        self._node, results = self._run("forward_loop", forward, inputs)
+        self.results = results[: len(results) - len(checks)]
+        errors = [error for _, error in checks]
+        graph.range_checks += zip(results[len(self.results) :], errors, strict=True)
 
     def _run(self, op: str, sweep: Sweep, inputs: list[Node]) -> tuple[Node, list[Node]]:
         node = Node(op, tuple(inputs), self._loop.rows, np.dtype(np.int64), value=self._loop)
@@ -97,7 +102,7 @@ class LoopNodes:
     def backward(self, inputs: Sequence[Node]) -> tuple[list[Node], list[Unbatched]]:
         """From outer nodes for the backward sweep's inputs to its results, and to its totals."""
         assert self._loop.trace.backward is not None
-        inputs = [self._node, *self._mask, *inputs]
+        inputs = [self._node, *self._masks, *inputs]
         node, results = self._run("backward_loop", self._loop.trace.backward, inputs)
         # The outer loop adds up the inner one's sums, which lie end to end. What NumPy computes
         # from them is linear, so it can wait for the end of the outermost loop.
@@ -117,7 +122,13 @@ class LoopNodes:
         return results, list(map(moved, self._totals))
 
 
-def _skipping(graph: Graph, sweep: Sweep, has_mask: bool) -> Sweep:
+def forbid(flags: Any, error: Callable[[int], Exception]) -> None:
+    """Have the loop around a traced step raise `error(row)`, if any of `flags` is true in a row."""
+    if isinstance(flags, Batched):
+        flags.graph.range_checks.append((Order.of(flags).read(flags), error))
+
+
+def _skipping(graph: Graph, sweep: Sweep, masks: Sequence[Node]) -> Sweep:
     """`sweep`, changed so that a step has no effect on a row for which `graph.running` is false."""
     if (running := graph.running) is None:
         return sweep
@@ -134,7 +145,7 @@ def _skipping(graph: Graph, sweep: Sweep, has_mask: bool) -> Sweep:
         return Unbatched(leaf.example, total=total)
 
     return sweep._replace(
-        streams=[running, *sweep.streams] if has_mask else sweep.streams,
+        streams=[*masks, *sweep.streams],
         updated=list(map(chosen, sweep.updated, sweep.carried)),
         emitted=list(map(chosen, sweep.emitted)),
         row_sums=list(map(chosen, sweep.row_sums)),

@@ -1,6 +1,6 @@
 """Creates the tracers for a step's inputs, and converts its results to nodes of the graph."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -38,20 +38,25 @@ class TracedStep(NamedTuple):
 class Tracing:
     """Hands out the tracers that a step is traced on, for a made-up batch of `batch` rows."""
 
-    def __init__(self, dtype: np.dtype, batch: int = 3) -> None:
-        self.graph = Graph(dtype, batch)
+    def __init__(self, dtype: np.dtype, batch: int = 3, graph: Graph | None = None) -> None:
+        self.graph = graph or Graph(dtype, batch)
         self.guards: list[Unbatched] = []
 
-    def weight(self, example: np.ndarray) -> Unbatched:
-        """An array with no batch axis, which every call passes afresh."""
-        return Unbatched(example, guards=self.guards)
+    def weight(self, example: Any) -> Unbatched:
+        """An array with no batch axis, which every call passes afresh.
 
-    def rows(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
-        """An input that has this shape in each row."""
+        An inner loop's weight is a tracer of the outer step already, and stays that.
+        """
+        return example if isinstance(example, Unbatched) else Unbatched(example, guards=self.guards)
+
+    def rows(
+        self, shape: tuple[int, ...], dtype: np.dtype, nodes: Iterator[Node] | None = None
+    ) -> Any:
+        """A value that has this shape in each row: the next of `nodes`, or else a new input."""
         if dtype.kind == "c":
-            return ComplexPair(*(self.rows(shape, np.finfo(dtype).dtype) for _ in range(2)))
+            return ComplexPair(*(self.rows(shape, np.finfo(dtype).dtype, nodes) for _ in range(2)))
         order = Order.batch_first(self.graph, (self.graph.batch, *shape))
-        return order.write(self.graph.input(order.size, dtype))
+        return order.write(next(nodes) if nodes else self.graph.input(order.size, dtype))
 
     def read(self, value: Any, like: Any) -> Any:
         """`value`, which may be the same for every row, in the shape and dtype of `like`."""

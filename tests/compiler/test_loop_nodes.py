@@ -21,7 +21,7 @@ def halving_program(limit):
     backward = Sweep([], nodes([dnew]), [], nodes([dnew * w]), [], [], [dw])
     loop = InnerLoop(TracedStep(inner.graph, (), forward, backward), 1, limit)
 
-    loop = LoopNodes(outer.graph, loop, outer.nodes([x >= 1, x]), None)
+    loop = LoopNodes(outer.graph, loop, outer.nodes([x >= 1, x]))
     (dx,), totals = loop.backward([dy.node])
     checks = [(loop.results[0], lambda row: RuntimeError(f"row {row}"))]
     forward = Sweep([x.node], [], [], [], loop.results[1:])

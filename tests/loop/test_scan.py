@@ -232,17 +232,6 @@ def test_a_step_that_cannot_be_traced_runs_on_numpy_and_is_still_checked():
         nnrnn.scan(lambda x, _: (np.median(x, axis=1), None), x, None, compile=True)
 
 
-def test_a_scan_inside_a_step_runs_on_numpy_and_is_refused_by_the_compiler():
-    def step(x, h):
-        return running_sum(nnrnn.scan(running_sum, x, h * 0)[1], h)
-
-    x = leaf(normal(2, 3, 4))
-    nnrnn.scan(step, x, np.zeros(2))[1].sum().backward()
-    assert (x.grad == 1).all()
-    with pytest.raises(CompileError, match="a loop over time inside a step"):
-        nnrnn.scan(step, x, np.zeros(2), compile=True)
-
-
 X, H = np.ones((2, 3, 4)), np.zeros((2, 4))
 COUNTER = [0]
 

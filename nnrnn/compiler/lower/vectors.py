@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ...trace.graph import LOOPS, Node, in_order
+from ...trace.loops import InnerLoop
 from ...trace.unbatched import Unbatched
 from ..layout import LINE, round_up
 from .access import Access, nest
@@ -90,7 +91,7 @@ class Vectors:
         accesses: Sequence[Access] = (),
         payload: Any = None,
     ) -> Value:
-        identity = id(payload) if isinstance(payload, Unbatched) else repr(payload)
+        identity = id(payload) if isinstance(payload, Unbatched | InnerLoop) else repr(payload)
         key = op, tuple(args), width, dtype, tuple(accesses), identity
         if op in IN_MEMORY:
             cuts, depth = accesses[0].cuts if op == "view" else frozenset(), 0

@@ -126,6 +126,8 @@ class Translation:
 
     def _translated(self, node: Node) -> tuple[str, bool]:
         add, first = self.add, node.args[0] if node.args else node
+        if node.op == "forward_loop":
+            raise ValueError("a loop inside a step (scan, while_loop or a layer) is not exported")
         if node.op == "literal":
             return add.constant(np.array(node.value, node.dtype)), False
         if node.op == "constant":

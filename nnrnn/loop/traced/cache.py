@@ -15,7 +15,6 @@ import numpy as np
 
 from ...autograd.modes import complex_step, grad_enabled, grad_mode, switched
 from ...trace import CellRuleError
-from ...trace.errors import unsupported
 from ...trace.recording import Contents, Interrupted, Recording, Run, Tree, note
 from ...trace.unbatched import forget_examples, replay
 from ..step import Arrays, Inputs, Loop, Result, on_tape
@@ -149,14 +148,14 @@ def _follow(loop: Loop, signature: Hashable, quiet: bool) -> Checked | None:
             run = Run(root[1])
             try:
                 with Silence() if quiet else nullcontext():
-                    run.on(partial(_run_once, loop, root[0], taped))
+                    run.on(partial(run_once, loop, root[0], taped))
                 return run.tree.get(None)
             except (Interrupted, Exception):  # an error of the step's own will come again
                 continue
     return None
 
 
-def _run_once(loop: Loop, now: Inputs, taped: bool) -> None:
+def run_once(loop: Loop, now: Inputs, taped: bool) -> None:
     """Run all of the step's code that the loop and its gradient depend on.
 
     Unless `taped`, the tensors are stand-ins too, and no backward pass of an op runs.
@@ -194,7 +193,7 @@ def _record(loop: Loop, rows: int) -> tuple[Recording, Inputs, bool] | None:
         recording = Recording()
         now = arrays.like(map(recording.stand_in, arrays.flat()))
         try:
-            recording.on(partial(_run_once, loop, now, taped))
+            recording.on(partial(run_once, loop, now, taped))
             return recording, now, taped
         except Interrupted:
             continue
@@ -216,8 +215,6 @@ def _trying(loop: Loop) -> Iterator[None]:
 
 def _learn(loop: Loop, signature: Hashable) -> Checked:
     """Check a step that seems to be new, and remember it."""
-    if not all(isinstance(array, np.ndarray) for array in loop.inputs.flat()):
-        unsupported("a loop over time inside a step")
     if len(_tables.steps) >= _MOST_STEPS or _tables.size > _MOST_BYTES:
         forget()
     _keep_freed_pages()

@@ -21,7 +21,7 @@ from ...autograd.gradients import read_only
 from ...autograd.trees import Branch, leaves, walk
 from ...seeding import generator, seeded
 from ...trace import CellRuleError, Tracing
-from ...trace.errors import broken
+from ...trace.errors import Unfinished, broken
 from ...trace.graph import nodes_of
 from ...trace.unbatched import Unbatched, ancestors
 from ..step import Arrays, Inputs, Loop, Result, precision_of
@@ -53,7 +53,7 @@ def check_step(loop: Loop, batches: Iterable[int]) -> Traced | None:
     return None
 
 
-def _try(loop: Loop, now: Inputs) -> tuple[Arrays, Arrays]:
+def try_step(loop: Loop, now: Inputs) -> tuple[Arrays, Arrays]:
     """One step's values, and the gradients from a hand-written backward pass."""
     step = loop.step
     model = step.bind(now.weights)
@@ -83,7 +83,7 @@ def _try(loop: Loop, now: Inputs) -> tuple[Arrays, Arrays]:
     return tuple(map(data_of, values)), grads
 
 
-def _results(values: Arrays, state: Arrays, precision: np.dtype) -> list[Result]:
+def results_of_step(values: Arrays, state: Arrays, precision: np.dtype) -> list[Result]:
     """Floats take the step's precision, and each part of the state keeps its dtype if it can."""
     kinds = {"f": precision, "c": np.result_type(precision, np.complex64)}
     dtypes = [kinds.get(value.dtype.kind, value.dtype) for value in values]
@@ -101,11 +101,11 @@ def _by_tracing(loop: Loop, batches: Iterable[int]) -> Traced:
     def trace(batch: int) -> tuple[list[Any], Traced]:
         tracing = Tracing(precision, batch)
         now = tracers_for(tracing, loop.inputs)
-        values, grads = _try(loop, now)
+        values, grads = try_step(loop, now)
         first_weight = len(grads) - len(now.weights) if grads else 0
         roots = tracing.nodes([*now.x, *now.state, *now.context, *values, *grads[:first_weight]])
         totals = [grad for grad in grads[first_weight:] if isinstance(grad, Unbatched)]
-        results = _results(values, now.state, precision)
+        results = results_of_step(values, now.state, precision)
         return _outline(roots, totals), Traced(results, tracing.guards, now.weights)
 
     outline, traced = trace(3)
@@ -132,27 +132,39 @@ def _outline(roots: list[Any], totals: list[Unbatched]) -> list[Any]:
         outline.append(
             (node.op, node.size, node.dtype, [numbers[a] for a in node.args], index, value)
         )
+    for loop in (node.value for node in nodes if node.op == "forward_loop"):
+        sweep = loop.trace.forward
+        inner = [*sweep.streams, *sweep.carried, *sweep.context, *sweep.updated, *sweep.emitted]
+        outline.append(_outline(inner, []))
     for part in ancestors(shared + totals):  # a changed factor would not show in a zero weight
         if part.recipe and isinstance(part.recipe.function, np.ufunc):
             outline += [repr(arg) for arg in leaves(part.recipe.args) if np.isscalar(arg)]
     return outline
 
 
-def real_rows(loop: Loop, count: int) -> Inputs | None:
-    """The inputs of `count` real steps, spread over the first few, or None if there is none."""
-    (batch, length, mask, *_), inputs = loop.flags, loop.inputs
+def real_steps(loop: Loop, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and times of `count` real steps, spread over the first few, if there are any."""
+    batch, length, mask, *_ = loop.flags
     times, rows = np.nonzero(np.ones((min(length, 4), batch), bool) if mask is None else mask.T)
-    if not len(rows):
+    picks = np.linspace(0, min(len(rows), 4 * batch) - 1, count if len(rows) else 0, dtype=int)
+    return rows[picks], times[picks]
+
+
+def real_rows(loop: Loop, count: int) -> Inputs | None:
+    """The inputs of those steps, or None if there is no real step."""
+    (rows, times), inputs = real_steps(loop, count), loop.inputs
+    if count and not len(rows):
         return None
-    picks = np.linspace(0, min(len(rows), 4 * batch) - 1, count, dtype=int)
-    x = [part[rows[picks], times[picks]] for part in inputs.x]
-    per_row = [part[rows[picks]] for part in inputs.state + inputs.context]
+    x = [part[rows, times] for part in inputs.x]
+    per_row = [part[rows] for part in inputs.state + inputs.context]
     return inputs._replace(start=()).like(map(read_only, [*x, *per_row, *inputs.weights]))
 
 
 def _try_on_arrays(loop: Loop, now: Inputs) -> tuple[Arrays, Arrays]:
     try:
-        return _try(loop, now)
+        return try_step(loop, now)
+    except Unfinished as error:
+        raise error.among(real_steps(loop, len(now.flat()[0]))[0], loop.flags.batch) from None
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         if "read-only" in str(error):
             broken("no in-place operators", "it writes into an array that it was given.")
@@ -174,7 +186,7 @@ def _some_rows(loop: Loop, count: int) -> Inputs:
 def results_by_running(loop: Loop) -> list[Result]:
     """What the values of a step that cannot be traced look like."""
     values, _ = _try_on_arrays(loop, _some_rows(loop, 4))
-    return _results(values, loop.inputs.state, precision_of(loop.inputs.flat()))
+    return results_of_step(values, loop.inputs.state, precision_of(loop.inputs.flat()))
 
 
 def _by_running(loop: Loop) -> None:

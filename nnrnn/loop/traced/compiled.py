@@ -12,8 +12,10 @@ from ... import compiler
 from ...autograd import Array, Backward, Tensor, data_of
 from ...autograd.modes import guarding, switched
 from ...autograd.operation import snapshot
-from ...trace import CellRuleError, CompileError, TracedStep
-from ..step import Arrays, Flags, Loop, projected, rule_of
+from ...trace import CellRuleError, CompileError, TracedStep, Tracing
+from ...trace.graph import LOOPS, nodes_of
+from ...trace.unbatched import forget_examples
+from ..step import Arrays, Flags, Loop, precision_of, projected, rule_of
 from .checks import real_rows
 from .silence import Silence
 from .sweeps import floats_among, trace_sweeps
@@ -38,6 +40,8 @@ class CompiledEngine:
             self._guarded = _traced(loop, guarded=True) if loop.wanted else self._plain
         except (CellRuleError, CompileError) as error:
             self._guarded = f"a gradient came out NaN, and the guard against that failed: {error}"
+        forward = self._plain[0].forward
+        self.has_loops = any(n.op in LOOPS for n in nodes_of([*forward.updated, *forward.emitted]))
         self._loops: dict[Hashable, NativeLoop] = {}
 
     def __call__(
@@ -66,13 +70,16 @@ class CompiledEngine:
 def _traced(loop: Loop, guarded: bool) -> tuple[TracedStep, list[bool]]:
     try:
         with switched(guarding, guarded), np.errstate(all="ignore"):
-            return trace_sweeps(loop)
+            trace, given = trace_sweeps(loop, Tracing(precision_of(loop.inputs.flat())))
     except CellRuleError as error:
         error.args = (f"{loop.step.name} {error}",)
         raise
     except Exception as error:
         cause = error if isinstance(error, CompileError) else f"it cannot be traced: {error!r}"
         raise CompileError(f"{loop.step.name}: {cause}. {_way_out(loop)}") from error
+    totals = trace.backward.totals if trace.backward else []
+    forget_examples([*trace.weights, *totals, *trace.graph.shared_values()])
+    return trace, given
 
 
 def _way_out(loop: Loop) -> str:

@@ -8,9 +8,8 @@ import numpy as np
 from ...autograd import data_of
 from ...autograd.modes import guarding
 from ...trace import Sweep, TracedStep, Tracing
-from ...trace.unbatched import forget_examples
 from ..bptt import add
-from ..step import Flags, Inputs, Loop, gradients_of, precision_of, projected, rule_of, with_guard
+from ..step import Flags, Inputs, Loop, gradients_of, projected, rule_of, with_guard
 from ..wrappers import steered
 
 
@@ -23,7 +22,7 @@ def tracers_for(tracing: Tracing, inputs: Inputs) -> Inputs:
     return Inputs(x, state, context, start, tuple(map(tracing.weight, inputs.weights)))
 
 
-def trace_sweeps(loop: Loop) -> tuple[TracedStep, list[bool]]:
+def trace_sweeps(loop: Loop, tracing: Tracing) -> tuple[TracedStep, list[bool]]:
     """The graph of what bptt.py does at one step, forward and, if a gradient is wanted, back.
 
     The forward sweep reads `x` and then the flags of resets and cuts, carries the state, and has
@@ -32,7 +31,6 @@ def trace_sweeps(loop: Loop) -> tuple[TracedStep, list[bool]]:
 
     Returns the trace, and a flag for each input whose gradient the backward sweep gives.
     """
-    tracing = Tracing(precision_of(loop.inputs.flat()))
     now, read, nodes = tracers_for(tracing, loop.inputs), tracing.read, tracing.nodes
     reset, cut = (f if f is None else tracing.rows((), f.dtype) for f in loop.flags[3:])
     one = loop._replace(inputs=now, flags=Flags(tracing.graph.batch, 1, None, reset, cut))
@@ -44,7 +42,7 @@ def trace_sweeps(loop: Loop) -> tuple[TracedStep, list[bool]]:
     forward = Sweep(streams, nodes(now.state), context, nodes(state), nodes(y))
     trace = TracedStep(tracing.graph, now.weights, forward, None, list(tracing.graph.range_checks))
     if loop.wanted is None:
-        return _without_examples(trace), []
+        return trace, []
 
     def gradient_of(value: Any) -> Any:
         grad = tracing.rows(value.shape[1:], value.dtype)
@@ -72,15 +70,9 @@ def trace_sweeps(loop: Loop) -> tuple[TracedStep, list[bool]]:
     totals = [tracing.total(*pair) for pair in given_of("weights")]
     streams, carried = streams + nodes(floats_among(dy)), nodes(floats_among(dstate))
     backward = Sweep(streams, carried, context, dprevious, emitted, dcontext, totals)
-    return _without_examples(trace._replace(backward=backward)), given
+    return trace._replace(backward=backward), given
 
 
 def floats_among(values: Sequence[Any]) -> tuple[Any, ...]:
     """The values that can have a gradient."""
     return tuple([value for value in values if value.dtype.kind in "fc"])
-
-
-def _without_examples(trace: TracedStep) -> TracedStep:
-    totals = trace.backward.totals if trace.backward else []
-    forget_examples([*trace.weights, *totals, *trace.graph.shared_values()])
-    return trace

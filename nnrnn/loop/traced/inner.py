@@ -1,0 +1,143 @@
+"""The two engines of a loop inside a step: one adds it to a graph, and one to a record."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...autograd import Array, Backward
+from ...autograd.modes import guarding
+from ...trace import CellRuleError, Tracing
+from ...trace.batched import Batched, as_unbatched
+from ...trace.complex_pairs import split
+from ...trace.errors import unsupported
+from ...trace.graph import Node
+from ...trace.loops import BOOL, InnerLoop, LoopNodes
+from ...trace.recording import Recorded, record
+from ..step import WHILE, Arrays, Engine, Inputs, Loop, in_precision, precision_of
+from .cache import run_once
+from .checks import results_of_step, try_step
+from .sweeps import trace_sweeps, tracers_for
+
+
+def prepared(loop: Loop, has_tape: bool) -> tuple[Loop, Engine]:
+    """`loop` with its `results` filled in, and the engine for its kind of tracer.
+
+    Args:
+        loop: A loop on tracers, and perhaps on constants too.
+        has_tape: Whether the outer step runs on real tensors, and not on their stand-ins.
+    """
+    flat = loop.inputs.flat()
+    if any(isinstance(value, Recorded) for value in (*flat, *loop.flags[2:])):
+        precision, streams = precision_of(flat), len(loop.inputs.x)
+        now = loop.inputs.like(record(_first_step, (flat, streams, tuple(loop.flags)), {}))
+        engine: Engine = partial(_recorded, now=now._replace(start=()), has_tape=has_tape)
+    else:
+        rows = _Rows(loop)
+        precision = rows.outer.graph.dtype  # as anywhere in a step, no constant may widen it
+        weights = tuple(in_precision(as_unbatched(w), precision) for w in loop.inputs.weights)
+        per_row = [in_precision(value, precision) for value in flat[: len(flat) - len(weights)]]
+        loop = loop._replace(inputs=loop.inputs.like([*per_row, *weights]))
+        now, engine = tracers_for(Tracing(precision), loop.inputs), partial(_traced, rows=rows)
+    try:
+        results = results_of_step(try_step(loop, now)[0], now.state, precision)
+    except CellRuleError as error:
+        error.args = (f"has a loop whose step, {loop.step.name}, {error}",)
+        raise
+    return loop._replace(results=results), engine
+
+
+class _Rows:
+    """Converts between the inner loop's arrays and the nodes of the outer graph.
+
+    The inner loop may have several rows for each outer one, as the words of a sentence are.
+    """
+
+    def __init__(self, loop: Loop) -> None:
+        x, state, context, start, weights = loop.inputs
+        if any(isinstance(split(weight)[0], Batched) for weight in weights):
+            raise CellRuleError(
+                "gives a loop a weight that differs by row. Pass that value as context."
+            )
+        parts = (split(value)[0] for value in (*x, *state, *context, *start, *loop.flags[2:]))
+        first = next((part for part in parts if isinstance(part, Batched) and part.size), None)
+        if first is None:
+            unsupported("a loop inside a step that is the same for all rows (run it beforehand)")
+        self.outer = Tracing(first.graph.dtype, graph=first.graph)
+        self.count = len(first) // first.graph.batch
+        self._order = np.argsort(first.owners.reshape(len(first), -1)[:, 0], kind="stable")
+        if len(first) % first.graph.batch:
+            unsupported("a loop inside a step whose first axis does not hold the batch")
+
+    def nodes(self, values: Iterable[Any]) -> list[Node]:
+        leading = self.outer.graph.batch, self.count
+        return self.outer.nodes(a[self._order].reshape(*leading, *a.shape[1:]) for a in values)
+
+    def values(self, nodes: Iterable[Node], kinds: Iterable[Any]) -> list[Any]:
+        """The inverse of `nodes`, given the shape and dtype of an inner row of each value."""
+        remaining, unsorted, values = iter(nodes), np.argsort(self._order), []
+        for shape, dtype in kinds:
+            by_outer_row = self.outer.rows((self.count, *shape), dtype, remaining)
+            values.append(by_outer_row.reshape(len(unsorted), *shape)[unsorted])
+        return values
+
+
+def _traced(loop: Loop, rows: _Rows) -> tuple[Sequence[Array], Backward]:
+    """Trace the step into a graph of its own, and make its sweeps nodes of the outer graph."""
+    (x, state, context, start, _), (_, length, mask, *flags) = loop.inputs, loop.flags
+    outer, inner, was_guarded = rows.outer.graph, Tracing(rows.outer.graph.dtype), guarding.get()
+    streams = rows.nodes([*x, *(flag for flag in flags if flag is not None)])
+    carried, constant = rows.nodes(state), rows.nodes(context + start)
+
+    if mask is None and outer.running:
+        mask = np.ones((loop.flags.batch, length), bool)
+    if mask is not None:  # a deeper loop needs to know this input while the step is traced
+        inner.graph.running = inner.graph.input(1, BOOL)
+    trace, given = trace_sweeps(loop, inner)
+    inputs = streams + carried + constant
+    if mask is WHILE:
+        trace = trace._replace(forward=trace.forward._replace(stops_itself=True))
+    elif mask is not None:
+        inputs = rows.nodes([mask]) + inputs
+    nodes = LoopNodes(outer, InnerLoop(trace, rows.count, length), inputs)
+
+    def backward(*upstream: Array) -> list[Array]:
+        if guarding.get() and not was_guarded:
+            return _traced(loop, rows)[1](*upstream)  # type: ignore[no-any-return]
+        pairs = zip(upstream, results, strict=True)
+        upstream = tuple(dy.astype(y.dtype) for dy, y in pairs if y.dtype.kind in "fc")
+        per_row, totals = nodes.backward(streams + rows.nodes(upstream) + constant)
+        pairs = zip([*x, *state, *context, *start], given, strict=False)
+        kinds = [(value.shape[1:], value.dtype) for value, flag in pairs if flag]
+        grads = iter(rows.values(per_row, kinds) + totals)
+        return [next(grads) if flag else None for flag in given]
+
+    results = rows.values(nodes.results, _kinds(loop))
+    return results, backward
+
+
+def _kinds(loop: Loop) -> list[Any]:
+    """The shape of a row, and the dtype, of each output and then of each part of the state."""
+    outputs = [loop.results[i] for i in loop.outputs]
+    sequences = [((loop.flags.length, *shape), dtype) for shape, dtype in outputs]
+    return [*sequences, *loop.results[: len(loop.inputs.state)]]
+
+
+def _recorded(loop: Loop, now: Inputs, has_tape: bool) -> tuple[Sequence[Array], Backward]:
+    """Record the calls of one step, between those that name the loop's inputs and its results."""
+    run_once(loop, now, has_tape)
+    results = record(_zeros, (loop.flags.batch, _kinds(loop)), {})
+    return results, lambda *upstream: record(_unchanged, (loop.inputs.flat(), upstream), {})
+
+
+def _first_step(inputs: list[Any], streams: int, flags: Any) -> list[Array]:
+    return [part[:, 0] for part in inputs[:streams]] + inputs[streams:]
+
+
+def _zeros(batch: int, kinds: list[Any]) -> list[Array]:
+    return [np.zeros((batch, *shape), dtype) for shape, dtype in kinds]
+
+
+def _unchanged(inputs: list[Any], upstream: Arrays) -> list[Array]:
+    return inputs
