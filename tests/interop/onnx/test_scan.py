@@ -142,6 +142,10 @@ FUNCTIONS = {
     "broadcast": lambda a: np.broadcast_to(a[..., :1], a.shape) + 1,
     "lookup": lambda a: np.take_along_axis(2 * a, a.argmin(-1)[..., None], -1),
     "complex": lambda a: abs(np.exp(1j * a) * (2 + 1j) + a),
+    "float64 inside": lambda a: np.cos(a * np.sqrt(2)) + np.tanh(a * a.argmax(-1)[..., None]),
+    "solve": lambda a: np.linalg.solve(
+        np.eye(3, dtype=a.dtype) + a[..., None] * a[..., None, :], a[..., None]
+    ),
     "no features": lambda a: a.sum(-1),
 }
 

@@ -107,9 +107,9 @@ def test_the_state_goes_in_and_out_and_an_empty_row_keeps_it():
     h, c = np.random.default_rng(0).standard_normal((2, 2, 3, 4), np.float32)
     run = runner(to_onnx(layer, state=True))
     y, h_out, c_out = run(x=x, lengths=lengths, lstm_0_h_in=h, lstm_0_c_in=c)
-    ours, [sides] = layer(x, state_from_torch(layer, (h, c)), lengths=lengths)
+    ours, final = layer(x, state_from_torch(layer, (h, c)), lengths=lengths)
     close(ours, y, 1e-5)
-    for side, state in enumerate(sides):
+    for side, state in enumerate(final[0]):
         close(state.h, h_out[side], 1e-5)
         close(state.c, c_out[side], 1e-5)
 
