@@ -218,7 +218,8 @@ class Reader:
                 return _known(_library_functions(), name)
             case {"unsaved": str(name), "callable": bool(is_callable)}:
                 self.foreign.append(name)
-                return Unsaved(name, is_callable, self.read(node.get("state"), depth + 1))
+                if is_plain(state := self.read(node.get("state"), depth + 1)):
+                    return Unsaved(name, is_callable, state)
         raise CheckpointError(f"its description holds an unknown entry: {node!r:.80}")
 
 

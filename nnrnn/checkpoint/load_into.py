@@ -55,17 +55,13 @@ class LoadInto:
         elif holders.can_refill(own, saved):
             self._refills.append(partial(holders.refill, own, holders.state_of(saved)))
         elif ours and theirs.keys() == ours.keys():
-            return container_like(
-                own, {k: self.match(theirs[k], ours[k], f"{place}.{k}") for k in theirs}
-            )
+            matched = {key: self.match(theirs[key], ours[key], f"{place}.{key}") for key in theirs}
+            return container_like(own, matched)
         elif _holds_module_or_weight([saved, own]):
             self._mismatch(saved, own, place)
         elif _is_fully_saved(saved):
-            return (
-                container_like(own, theirs)
-                if isinstance(own, dict) and type(saved) is dict
-                else saved
-            )
+            are_dicts = isinstance(own, dict) and type(saved) is dict
+            return container_like(own, theirs) if are_dicts else saved
         elif isinstance(own, dict) and isinstance(saved, dict):  # only some entries were saved
             keys = filter(_is_fully_saved, theirs)
             new = {k: self.match(theirs[k], ours.get(k, _ABSENT), f"{place}.{k}") for k in keys}

@@ -1,9 +1,9 @@
 """The checkpoint of a run of `fit`, and whose values hold when that run is resumed.
 
 What the model and the optimiser change in themselves as they train comes from the file, as the
-weights do. Any other value is a setting. The file holds each setting twice: as the earlier call of
-`fit` asked for it, and as it was when saved, since a callback may have changed it. If the caller
-asks for the same as before, the saved value holds. Otherwise:
+weights do. Any other value is a setting. Where a callback has changed one, the file also holds
+what the earlier call of `fit` asked for. If the caller asks for the same as before, the saved value
+holds. Otherwise:
 
 - an adjustable setting, such as a learning rate, a dropout rate or a frozen flag, is changed;
 - any other, such as a readout, would make this a run of another model, and is refused.
@@ -84,8 +84,6 @@ class RunFile:
                 stacklevel=4,
             )
         self._take_changed_rates(saved["asked"], best.values if best else {})
-        rates = {name: self.asked[name] for name in self._places() if name in self.asked}
-        self.asked |= saved["asked"] | rates
         return saved, best
 
     def _check(self, fits_data: Any, model: Module, optimizer_state: Any, extra: Any) -> None:
@@ -120,11 +118,13 @@ class RunFile:
 
     def _take_changed_rates(self, asked_before: dict[str, Any], best: dict[str, Any]) -> None:
         """Set each adjustable setting that the caller now asks for differently."""
+        asked, self.asked = self.asked, self.asked | asked_before
         for name, (owner, key) in self._places().items():
-            before = asked_before.get(name, _value_at(owner, key))
-            if name not in self.asked or name in self.trained or equal(self.asked[name], before):
+            value, now = asked.get(name), _value_at(owner, key)
+            is_counter = name in self.trained and (name not in asked_before or equal(value, now))
+            if name not in asked or is_counter or equal(value, asked_before.get(name, now)):
                 continue
-            value = self.asked[name]
+            self.asked[name] = value
             if isinstance(owner, Module) and name in best:
                 if best[name] == value:
                     continue  # not a request: an earlier `fit` left the model at its best epoch
@@ -150,9 +150,10 @@ class RunFile:
         With patience, the file's model is that of the best epoch, so that `load` gives what `fit`
         would leave. The state to resume from is then kept beside it, as `latest`.
         """
+        now = _values(self.model, self.optimizer.state_dict())
         saved = progress | {
             "checksum": self.checksum,
-            "asked": self.asked,
+            "asked": {k: v for k, v in self.asked.items() if k not in now or not equal(v, now[k])},
             "trained": sorted(self.trained),
             "omitted": self.omitted,
             "latest": best and Snapshot(self.model).values,
@@ -219,7 +220,7 @@ def _adjustable(model: Module, optimizer: Optimizer | None) -> dict[str, tuple[A
                 places[f"{name}.{key}"] = module, key
     if optimizer is not None:
         for key, value in optimizer.state_dict()["settings"].items():
-            if key == "betas" or isinstance(value, float | int | str):
+            if key == "betas" or (isinstance(value, float | int | str) and key[0] != "_"):
                 places[f"optimizer.{key}"] = optimizer, key
                 for number, group in enumerate(optimizer.param_groups):
                     places[f"optimizer.group {number}.{key}"] = group, key

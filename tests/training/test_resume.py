@@ -94,9 +94,31 @@ def test_a_list_that_the_caller_also_holds_loses_nothing(rows, tmp_path):
     assert (history.stopped, len(rows)) == ("patience", len(history.loss))
 
 
-def test_a_changed_private_setting_of_an_optimiser_is_used(tmp_path):
-    for epochs, factor in enumerate([1.0, 2.0], 1):
+def test_a_changed_private_setting_of_an_optimiser_is_refused(tmp_path):
+    def run(factor):
         model = network()
-        optimizer = Descent(model.parameters(), lambda factor=factor: factor, float)
-        fit(model, X, Y, optimizer=optimizer, epochs=epochs, checkpoint=tmp_path / "run.npz")
-        assert optimizer._held == factor
+        optimizer = Descent(model.parameters(), lambda: factor, float)
+        fit(model, X, Y, optimizer=optimizer, checkpoint=tmp_path / "run.npz")
+
+    run(1.0)
+    with pytest.raises(nnrnn.CheckpointError, match=r"optimizer\._held: the file has 1"):
+        run(2.0)
+
+
+class Halving(nnrnn.optim.Optimizer):
+    def update(self, grad, step):
+        self.lr /= 2
+        return grad * self.lr
+
+
+def test_a_rate_that_an_optimiser_lowers_itself_carries_on_unless_it_is_changed(tmp_path):
+    def run(epochs, model, optimizer):
+        fit(model, X[:4], Y[:4], optimizer=optimizer, epochs=epochs, checkpoint=tmp_path / "a.npz")
+        return optimizer.lr
+
+    def build(lr):
+        return (model := network()), Halving(model.parameters(), lr)
+
+    first = build(8)
+    rates = [run(1, *first), run(2, *first), run(3, *build(8)), run(4, *build(6))]
+    assert rates == [4, 2, 1, 3]

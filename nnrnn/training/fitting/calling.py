@@ -48,10 +48,10 @@ def blas_threads_for(model: Module) -> AbstractContextManager[None]:
 
 
 def known_per_step(model: Module) -> bool | None:
-    """Whether a layer or a `Network` has an output for each step. None for any other `forward`."""
-    if in_library(model.forward) and (isinstance(model, Layer) or hasattr(model, "readout")):
-        return isinstance(model, Layer) or model.readout == "every_step"  # type: ignore[attr-defined]
-    return None
+    """Whether a layer or a `Network` has an output for each step. None if other code decides."""
+    ways_in = [getattr(model, name, Module) for name in ("__call__", "forward", "with_state")]
+    readout = "every_step" if isinstance(model, Layer) else getattr(model, "readout", None)
+    return readout == "every_step" if readout and all(map(in_library, ways_in)) else None
 
 
 class Criterion:
