@@ -124,11 +124,11 @@ class RunFile:
             is_counter = name in self.trained and (name not in asked_before or equal(value, now))
             if name not in asked or is_counter or equal(value, asked_before.get(name, now)):
                 continue
-            self.asked[name] = value
             if isinstance(owner, Module) and name in best:
                 if best[name] == value:
                     continue  # not a request: an earlier `fit` left the model at its best epoch
                 best[name] = value
+            self.asked[name] = value
             if not isinstance(owner, dict):
                 setattr(owner, key, value)
             elif value is None:

@@ -147,6 +147,7 @@ def assert_refused_or_right(path, expected):
         assert str(path) in str(error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [None, zipfile.ZIP_DEFLATED])
 def test_damaged_bytes_give_a_clear_error_or_the_right_data(path, compression):
     if compression:
@@ -199,6 +200,7 @@ KILL = "lambda *args, **kwargs: os.kill(os.getpid(), signal.SIGKILL)"
 LIMIT_SIZE = "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setup",
     [f"{LIMIT_SIZE}; signal.signal(signal.SIGXFSZ, {KILL})", f"os.replace = {KILL}"],
@@ -212,6 +214,7 @@ def test_a_process_killed_during_save_leaves_the_old_file_whole(path, setup):
     assert draft.stat().st_size >= 50_000
 
 
+@pytest.mark.slow
 def test_running_out_of_space_while_writing_leaves_only_the_old_file(path):
     before = path.read_bytes()
     error = save_in_a_process(path, LIMIT_SIZE).stderr.splitlines()[-1]

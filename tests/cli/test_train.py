@@ -32,6 +32,7 @@ def test_every_task_runs_and_ends_with_its_test_accuracy(capsys, task):
     assert re.fullmatch(r"test accuracy: [01]\.\d{3}", capsys.readouterr().out.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_python_dash_m_is_the_same_command(tiny, capsys):
     done = subprocess.run([sys.executable, "-m", "nnrnn", *tiny], capture_output=True, text=True)
     assert done.returncode == main(tiny) == 0
@@ -62,6 +63,7 @@ def test_the_compiled_engine_is_used_when_numba_is_there(tiny, capsys):
     assert "engine: compiled\n" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "cause"),
     [
@@ -130,6 +132,7 @@ def test_a_file_that_is_no_checkpoint_is_not_overwritten(tiny, tmp_path):
     assert path.read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_plot_writes_a_figure_and_the_accuracy_is_still_the_last_line(tiny, tmp_path, capsys):
     assert main([*tiny, "--plot", str(tmp_path / "run.png")]) == 0
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")

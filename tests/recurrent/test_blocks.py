@@ -24,6 +24,7 @@ def x():
     return leaf(normal(2, 6, 3))
 
 
+@pytest.mark.slow
 @every_block
 def test_a_block_passes_the_checkers(name, x):
     block = BLOCKS[name]().astype(np.float64)
@@ -56,6 +57,7 @@ def test_a_residual_adds_the_input_from_before_the_norm(x):
     assert_same([y, block.final(state)], [x + inner, gru.final(last)])
 
 
+@pytest.mark.slow
 def test_the_convolution_is_pytorchs(engine, x):
     torch = pytest.importorskip("torch")
     conv = engine(CausalConv1d(3, 4).astype(np.float64))

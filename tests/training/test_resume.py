@@ -106,18 +106,22 @@ def test_a_changed_private_setting_of_an_optimiser_is_refused(tmp_path):
 
 
 class Halving(nnrnn.optim.Optimizer):
+    def __init__(self, parameters, gain):
+        super().__init__(parameters, 0.1)
+        self.gain = gain
+
     def update(self, grad, step):
-        self.lr /= 2
-        return grad * self.lr
+        self.gain /= 2
+        return grad * self.lr * self.gain
 
 
 def test_a_rate_that_an_optimiser_lowers_itself_carries_on_unless_it_is_changed(tmp_path):
     def run(epochs, model, optimizer):
         fit(model, X[:4], Y[:4], optimizer=optimizer, epochs=epochs, checkpoint=tmp_path / "a.npz")
-        return optimizer.lr
+        return optimizer.gain
 
-    def build(lr):
-        return (model := network()), Halving(model.parameters(), lr)
+    def build(gain):
+        return (model := network()), Halving(model.parameters(), gain)
 
     first = build(8)
     rates = [run(1, *first), run(2, *first), run(3, *build(8)), run(4, *build(6))]
