@@ -3,6 +3,7 @@
 from .gradients import Array as Array
 from .modes import no_grad
 from .numpy_api import derived, dispatch, einsum, rearrangements  # noqa: F401 (they register NumPy calls)
+from .numpy_api.updates import array, at
 from .operation import Op as Op, ResultAndBackward as ResultAndBackward, op
 from .ops import fourier, linalg, special  # noqa: F401 (they register NumPy calls)
 from .ops.elementwise import (
@@ -41,6 +42,8 @@ from .transforms.forward import jvp
 __all__ = [
     "Tensor",
     "add",
+    "array",
+    "at",
     "broadcast_to",
     "clip",
     "concatenate",

@@ -12,7 +12,7 @@ import numpy as np
 from . import hooks
 from .gradients import Array, StandIn, read_only
 from .tape import Backward, Node
-from .tensor import NUMPY, OPS as OPS, Tensor, data_of, needs_grad, wrap
+from .tensor import NUMPY, OPS, Tensor, data_of, needs_grad, wrap
 from .trees import CONTAINERS, leaves, map_leaves, members, rebuild
 
 #: What a rule returns: its result (a tuple if there are several) and its backward pass.
@@ -195,13 +195,3 @@ def _by_position(rule: Rule, args: Any, kwargs: Any) -> Any:
     if any(map(needs_grad, bound.kwargs.values())):
         raise TypeError(f"{rule.__name__}: a keyword-only argument cannot receive a gradient")
     return bound.args, bound.kwargs
-
-
-def built_in(*numpy_functions: Any) -> Callable[[Any], Any]:  # MOVING: now `@op(numpy=...)`
-    def register(function: Any) -> Any:
-        function = op(function.rule, built_in=True) if hasattr(function, "rule") else function
-        OPS[function.__name__] = function
-        NUMPY.update(dict.fromkeys(numpy_functions, function))
-        return function
-
-    return register

@@ -17,7 +17,7 @@ from . import hooks
 from .gradients import Array, StandIn, conjugated as conjugated, is_complex, is_concrete, own
 from .modes import grad_enabled, replaying
 from .tape import Node, free, history, walk
-from .trees import map_leaves
+from .trees import map_leaves, named_leaves
 
 #: Every built-in differentiable function, by name. The files in `ops/` fill it.
 OPS: dict[str, Callable[..., Any]] = {}
@@ -378,4 +378,10 @@ def detach(state: Any) -> Any:
     Args:
         state: A tensor, or nested tuples, lists and dicts that hold tensors.
     """
+    for name, leaf in named_leaves(state, "state"):
+        if hasattr(leaf, "__dlpack__") and not isinstance(leaf, np.ndarray):
+            raise TypeError(
+                f"{name} is another library's array, whose graph detach cannot cut. "
+                "For PyTorch's tensors, call nnrnn.in_torch(nnrnn.detach)(state)."
+            )
     return map_tensors(Tensor.detach, state)

@@ -100,10 +100,12 @@ def test_the_rest_of_such_a_matrix_has_its_derivatives():
 
 LENGTHS = {
     "norm": lambda r: np.linalg.norm(r, axis=-1),
+    "norm of order 3": lambda r: np.linalg.norm(r, 3, axis=-1),
     "hypot": lambda r: np.hypot(r[..., 0], r[..., 1]),
     "std": lambda r: np.std(r, axis=-1),
     "complex norm": lambda r: np.linalg.norm(r * 1j, axis=-1),
     "complex abs": lambda r: abs(r * 1j),
+    "abs": abs,
 }
 lengths = pytest.mark.parametrize("length", LENGTHS.values(), ids=LENGTHS)
 MOVE = np.array([1.0, 3.0])

@@ -115,6 +115,7 @@ def test_slicing_a_leaf_at_every_step_takes_memory_in_proportion_to_it():
     assert (x.grad == 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("go_back", [True, False])
 def test_a_chain_of_50000_additions_is_walked_and_freed_without_the_collector(go_back):
     x = leaf(1.0)
@@ -134,6 +135,7 @@ def test_a_chain_of_50000_additions_is_walked_and_freed_without_the_collector(go
         gc.enable()
 
 
+@pytest.mark.slow
 def test_a_cell_unrolled_over_5000_steps_has_the_gradient_of_its_layer():
     cell = nnrnn.RNNCell(1, 2).astype(np.float64)
     values = np.random.default_rng(0).normal(size=(1, 5000, 1))

@@ -160,6 +160,7 @@ def test_an_array_subclass_is_an_ordinary_operand(kind, t):
     assert_array_equal(product.data, VALUES * VALUES)
 
 
+@pytest.mark.slow
 def test_pandas_objects_are_ordinary_operands_and_indices(t):
     pd = pytest.importorskip("pandas")
     frame, index = pd.DataFrame(VALUES), pd.Series([0, 0])
@@ -300,6 +301,7 @@ def test_a_call_is_refused_under_the_name_that_was_written(call, name):
         call(Tensor([1.0, 2.0], requires_grad=True))
 
 
+@pytest.mark.slow
 def test_complex_gradients_follow_pytorch():
     torch = pytest.importorskip("torch")
     values, seed = np.array([1 + 2j, -0.5j]), np.array([2 - 1j, 1j])
@@ -332,3 +334,24 @@ def test_a_fill_value_gets_its_gradient():
     fill = Tensor(2.0, requires_grad=True)
     np.full_like(Tensor(np.zeros(3)), fill).sum().backward()
     assert fill.grad == 3
+
+
+@pytest.mark.slow
+def test_detach_refuses_pytorchs_tensors_with_a_way_out():
+    torch = pytest.importorskip("torch")
+    state = (2 * torch.ones(2, requires_grad=True),)
+    with pytest.raises(TypeError, match=r"state\[0\] is another library's"):
+        nnrnn.detach(state)
+    (cut,) = nnrnn.in_torch(nnrnn.detach)(state)
+    assert cut.tolist() == [2, 2] and not cut.requires_grad
+
+
+@pytest.mark.slow
+def test_a_call_that_converts_its_argument_is_told_what_works():
+    from scipy.signal import lfilter
+
+    x = Tensor(np.ones(3), requires_grad=True)
+    with pytest.raises(TypeError, match=r"nnrnn\.scan for a recurrence"):
+        lfilter([1.0], [1.0, -0.5], x)
+    y, _ = nnrnn.scan(lambda x, s: (x + s / 2,) * 2, x[None], np.zeros(1))
+    assert_allclose(y.data[0], lfilter([1.0], [1.0, -0.5], x.data))

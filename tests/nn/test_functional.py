@@ -32,6 +32,7 @@ def test_computed_parameters_give_the_output_and_gradient_of_a_model_that_owns_t
         assert np.array_equal(p.data, before[name])
 
 
+@pytest.mark.slow
 def test_a_maml_gradient_matches_pytorch(engine):
     torch = pytest.importorskip("torch")
     layer = engine(nnrnn.RNN(2, 3).astype(np.float64))
@@ -58,6 +59,7 @@ def test_a_maml_gradient_matches_pytorch(engine):
         np.testing.assert_allclose(ours.grad, p.grad, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recording", [False, True])
 def test_a_tangent_of_the_parameters_agrees_with_the_gradient(recording, engine):
     model = engine(network())

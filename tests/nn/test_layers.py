@@ -101,6 +101,7 @@ def test_masked_elements_never_count_as_data():
     assert_array_equal(np.isnan(y.data), [[False], [True]])
 
 
+@pytest.mark.slow
 def test_arrays_of_other_libraries_give_the_same_result():
     pd, da = pytest.importorskip("pandas"), pytest.importorskip("dask.array")
     layer, x = Linear(3, 2), np.array([[1, 0.5, 1], [2, 1.5, 0]])

@@ -89,6 +89,7 @@ def test_an_npz_file_loads(tmp_path):
     assert_equal(target.state_dict(), source.state_dict())
 
 
+@pytest.mark.slow
 def test_a_safetensors_file_loads(tmp_path):
     safetensors = pytest.importorskip("safetensors")
     source, target, path = Tree(), Tree(), tmp_path / "tree.safetensors"

@@ -139,6 +139,7 @@ def test_nan_in_one_sample_stays_in_that_sample(engine):
         assert np.isnan(grad).reshape(4, -1).any(axis=1).tolist() == [False, True, False, False]
 
 
+@pytest.mark.slow
 def test_an_lstm_matches_pytorch(engine):
     torch = pytest.importorskip("torch")
     layer = engine(LSTM(2, 3).astype(np.float64))
@@ -150,6 +151,7 @@ def test_an_lstm_matches_pytorch(engine):
         np.testing.assert_allclose(grads["layers.0.cell.weight_hh"][i], expected, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_the_gradients_can_be_differentiated_by_the_input(engine):
     model = engine(Network(GRU(2, 3), Linear(3, 3)).astype(np.float64))
 

@@ -86,9 +86,7 @@ def layer_norm(
         y = nnrnn.layer_norm([[1.0, 3.0]])  # close to -1 and 1
         ```
     """
-    centred = x - _row_mean(x)
-    inverse_std = _inverse_std(centred, eps)
-    n = centred * inverse_std
+    n, inverse_std = _normalised(x, eps)
     y = n if weight is None else n * weight
 
     def backward(dy: Array) -> tuple[Array, Array, Array]:
@@ -97,6 +95,15 @@ def layer_norm(
         return dx, dy * n, dy
 
     return y if bias is None else y + bias, backward
+
+
+def _normalised(x: Array, eps: float) -> tuple[Array, Array]:
+    """`(x - mean) / sqrt(var + eps)`, and `1 / sqrt(var + eps)`."""
+    # Halved, no difference overflows. Measured from the first, equal elements give exact zeros.
+    half = x / 2 - data_of(x)[..., :1] / 2
+    centred = half - _row_mean(half)
+    inverse_std = _inverse_std(centred, eps / 4)
+    return centred * inverse_std, inverse_std / 2
 
 
 def _inverse_std(centred: Array, eps: float) -> Array:
@@ -116,7 +123,7 @@ def _row_mean(x: Array) -> Array:
     if type(x) is np.ndarray and x.dtype.kind == "f":  # a product is several times faster
         ones = _averager(x.shape[-1], x.dtype)
         return x.dot(ones) if x.ndim == 2 else x @ ones
-    return x.mean(axis=-1, keepdims=True)
+    return (x * (1 / max(x.shape[-1], 1))).sum(axis=-1, keepdims=True)  # no sum overflows
 
 
 @functools.lru_cache(maxsize=64)

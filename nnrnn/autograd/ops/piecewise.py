@@ -9,6 +9,7 @@ from ..gradients import Array, is_complex
 from ..operation import ResultAndBackward, op
 from ..tensor import NUMPY
 from .complex_parts import conj, is_perturbed
+from .kinks import through_kink
 
 
 @op(built_in=True)
@@ -29,9 +30,15 @@ def abs(x: Array) -> ResultAndBackward:
         x: A tensor or an array.
     """
     y = np.where(x < 0, -x, x) if is_perturbed(x) else np.abs(x)
-    if is_complex(x):
-        return y, lambda dy: (dy * (conj(x) / np.where(y == 0, 1, y)),)
-    return y, lambda dy: (np.where(x < 0, -dy, np.where(x > 0, dy, 0)),)
+
+    def backward(dy: Array) -> tuple[Array]:
+        if is_complex(x):
+            dx = dy * (conj(x) / np.where(y == 0, 1, y))
+        else:
+            dx = np.where(x < 0, -dy, np.where((x > 0) | np.isnan(dy), dy, 0))
+        return (through_kink(dx, dy, x, y),)
+
+    return y, backward
 
 
 @op(numpy=np.copysign)

@@ -19,13 +19,14 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .. import hooks
-from ..gradients import Array, StandIn, has_nan, is_concrete as is_concrete
-from ..modes import guarding as guarding
+from ..gradients import Array, StandIn, has_nan, is_concrete
+from ..modes import guarding
 from ..tape import Backward, Node
 from ..tensor import data_of, refuse_write_through
 from ..trees import leaves, map_leaves
 
 _PRODUCTS = {"matmul", "dot", "vdot", "vecdot", "inner", "outer", "tensordot", "einsum", "kron"}
+_PRODUCTS |= {"convolve", "correlate"}
 
 
 def guarded_backward(node: Node) -> Backward:
@@ -115,7 +116,7 @@ class Upstream(NDArrayOperatorsMixin, StandIn):
             result = self._product(function, args, kwargs, result)
         elif alone and name == "solve" and args[1] is self:
             dy = data_of(self.settle())
-            unread = _ones_where(dy != 0).sum(axis=-2 if dy.ndim > 1 else -1, keepdims=True) == 0
+            unread = ~np.any(dy != 0, axis=-2 if dy.ndim > 1 else -1, keepdims=True)
             result = np.where(unread & np.isnan(data_of(result)), 0, result)
         return map_leaves(lambda leaf: type(self)(leaf) if _is_inexact(leaf) else leaf, result)
 
@@ -128,9 +129,11 @@ class Upstream(NDArrayOperatorsMixin, StandIn):
             operands = [dy if a is self else change(a) if _is_inexact(a) else a for a in args]
             return function(*operands, **kwargs)
 
-        nonzero = _ones_where(data_of(self.settle()) != 0)
-        terms = product(nonzero, lambda a: np.ones_like(_ones_where(_finite(a))))
-        finite_terms = product(nonzero, lambda a: _ones_where(_finite(a)))
+        # The terms are counted in float64, but a traced float32 step must not be widened for that.
+        count = np.float64 if is_concrete(data_of(result)) else np.float32
+        nonzero = (data_of(self.settle()) != 0).astype(count)
+        terms = product(nonzero, lambda a: np.ones_like(_finite(a).astype(count)))
+        finite_terms = product(nonzero, lambda a: _finite(a).astype(count))
         cleaned = product(self.settle(), lambda a: np.where(_finite(a), a, 0))
         return np.where(finite_terms == terms, cleaned, result)
 
@@ -193,10 +196,6 @@ def _is_inexact(value: Any) -> bool:
 
 def _finite(value: Any) -> Array:
     return np.isfinite(data_of(value))
-
-
-def _ones_where(condition: Array) -> Array:
-    return np.where(condition, 1.0, 0.0)
 
 
 def _may_spoil(args: Any, dy: Upstream) -> bool:

@@ -159,6 +159,7 @@ def test_whole_powers_have_whole_logarithms():
     assert special.gammaln(Tensor([1.0, 2.0])).data.tolist() == [0, 0]
 
 
+@pytest.mark.slow
 def test_importing_the_package_does_not_import_scipy():
     code = "import sys, nnrnn; sys.exit('scipy' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

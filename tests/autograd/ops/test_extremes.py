@@ -240,6 +240,9 @@ prod(x) | 2, inf | inf | inf, 2
 cumprod(x) | 2, 0, 3, 0 | 2, 0, 0, 0 | 1, 8, 0, 0
 cumprod(x)[:, 1] | 2, 3, inf | 6 | 3, 2, 0
 layer_norm(matrix(x), eps=1)[:, 0, 0] | 0, 0, inf, nan | 0 | 0.5, -0.5, 0, 0
+layer_norm(x)[:, 0] | big, big | 0 | 0.5 / 1e-5**0.5, -0.5 / 1e-5**0.5
+layer_norm(x, eps=1)[:, 0] | np.full(7, 1e20) | 0 | np.eye(7)[0] - 1 / 7
+(layer_norm(x) > 0.5) * x | -big, big, big | 0, big, big | 0, 1, 1
 layer_norm(x)[:, 0] | huge, 0, -huge | 1.5**0.5 | np.array([1, -2, 1]) / 24**0.5 / huge
 matmul(matrix(x[:, :4]), x[:, 4:, None])[:, 0, 0] | 1, 2, nan, inf, 3, 4 | 11 | 3, 4, 0, 0, 1, 2
 inv(matrix(x)) | big**0.4, | [[big**-0.4]] | -(big**-0.8),

@@ -42,6 +42,7 @@ def mixture(x, xp, softmax):
     return (xp.where(picked > 0, picked**3, xp.cos(picked)) * xp.sqrt((x * x).sum())).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ways", [*itertools.product(WAYS, repeat=3)])
 def test_any_three_nest_and_agree_with_pytorch(ways):
     torch = pytest.importorskip("torch")

@@ -38,6 +38,7 @@ def descend(model, optimizer, steps, zero_grad=True):
     return model.state_dict()
 
 
+@pytest.mark.slow
 @each_optimizer
 @pytest.mark.parametrize("dtype", [float, complex])
 def test_updates_match_pytorch_when_gradients_come_and_go(name, options, dtype, monkeypatch):
@@ -236,6 +237,7 @@ def test_a_users_rule_whose_result_would_be_lost_is_refused(kind, message):
     assert parameter.item() == 1
 
 
+@pytest.mark.slow
 @each_optimizer
 def test_groups_and_their_schedule_match_pytorch(name, options):
     torch = pytest.importorskip("torch")
