@@ -1,15 +1,16 @@
 """Backward passes for you to write, in the order of the chapters. README.md has hints.
 
-Each `NAME_forward` returns its result and a cache. Its `NAME_backward` gets the gradient of that
-result and the cache, and returns one gradient for each argument of the forward pass. The grader
-takes those arguments from `NAME_inputs`. To grade the first:
+Copy this file, and work in the copy. Each `NAME_forward` returns its result and a cache. Its
+`NAME_backward` gets the gradient of that result and the cache, and returns one gradient for each
+argument of the forward pass. Work the derivatives out yourself: call no tape, and import no library
+that differentiates. To grade the first:
 
-    nnrnn check examples/exercises/problems.py:ratio
+    python examples/exercises/grade.py answers.py ratio
 """
 
 import numpy as np
 
-from nnrnn import Cell, Parameter, Recurrent, Saved, log_softmax, sigmoid, softmax
+from nnrnn import Cell, Parameter, Recurrent, Saved, detach, log_softmax, sigmoid, softmax
 
 B, T, D, H = 2, 5, 3, 4  # batch, time, input, hidden: all different, so a lost transpose shows
 
@@ -17,6 +18,15 @@ B, T, D, H = 2, 5, 3, 4  # batch, time, input, hidden: all different, so a lost 
 def normal(*shapes):
     rng = np.random.default_rng(0)
     return tuple(rng.normal(scale=0.7, size=shape) for shape in shapes)
+
+
+class HandWritten(Cell):
+    """The base of the two cells. Without a `step_backward` they refuse to fall back on the tape."""
+
+    def project(self, x):
+        if self.step_backward is None:
+            raise NotImplementedError(f"your turn: write {type(self).__name__}.step_backward")
+        return x @ self.u.T
 
 
 # Chapter 1. Three ops, element by element
@@ -214,9 +224,33 @@ def masked_rnn_backward(dy, cache):
 
 
 def masked_rnn_inputs():
-    x, *rest = leaky_rnn_inputs()
+    x, *rest = normal((B, T, D), (B, H), (H, D), (H, H))
     mask = np.array([[1, 1, 1, 0, 0], [0, 1, 0, 1, 1]], bool)
     return np.where(mask[..., None], x, np.nan), mask, *rest
+
+
+# Chapter 10. Truncated BPTT. The state runs on, but no gradient crosses a cut.
+
+CHUNK = 2  # the cuts come before steps 2, 4 and so on
+
+
+def truncated_rnn_forward(x, h, u, w):
+    history, outputs = [], []
+    for t in range(x.shape[1]):
+        is_cut = t > 0 and t % CHUNK == 0
+        h_prev = detach(h) if is_cut else h  # the same values, which count as a constant
+        h = np.tanh(x[:, t] @ u.T + h_prev @ w.T)
+        history.append((t, h_prev, h))
+        outputs.append(h)
+    return np.stack(outputs, axis=1), (x, u, w, history)
+
+
+def truncated_rnn_backward(dy, cache):
+    raise NotImplementedError("your turn: return dx, dh, du, dw")
+
+
+def truncated_rnn_inputs():
+    return normal((B, T, D), (B, H), (H, D), (H, H))
 
 
 # Chapter 10. An RNN that saves its state only before steps 0, 3, 6 and so on
@@ -237,13 +271,13 @@ def checkpointed_rnn_backward(dy, cache):
 
 
 def checkpointed_rnn_inputs():
-    return leaky_rnn_inputs()
+    return normal((B, T, D), (B, H), (H, D), (H, H))
 
 
 # Chapter 11. One line of this cell's backward step is wrong. Use the check's report to find it.
 
 
-class MinimalCell(Cell):
+class MinimalCell(HandWritten):
     """The minimal gated unit (Zhou et al., 2016), whose one gate both resets and updates."""
 
     gates = ("f", "g")  # for the report: the two halves of u
@@ -252,9 +286,6 @@ class MinimalCell(Cell):
         super().__init__(input_size, {"h": hidden_size})
         shapes = (2 * hidden_size, input_size), *[(hidden_size, hidden_size)] * 2
         self.u, self.w_f, self.w_g = map(Parameter, normal(*shapes))
-
-    def project(self, x):
-        return x @ self.u.T
 
     def step(self, x, state):
         (h_prev,) = state
@@ -279,7 +310,7 @@ class MinimalCell(Cell):
 
 
 # Over several steps an error spreads to every gradient. Over one, some may still be right:
-#     nnrnn check examples/exercises/problems.py:one_step
+#     nnrnn check answers.py:one_step
 one_step = Recurrent(MinimalCell())
 
 
@@ -291,14 +322,11 @@ def one_step_inputs():
 # Chapter 12. A cell whose units each learn how fast to forget
 
 
-class LeakyCell(Cell):
+class LeakyCell(HandWritten):
     def __init__(self, input_size=D, hidden_size=H):
         super().__init__(input_size, {"h": hidden_size})
         shapes = (hidden_size, input_size), (hidden_size, hidden_size), (hidden_size,)
         self.u, self.w, self.leak = map(Parameter, normal(*shapes))
-
-    def project(self, x):
-        return x @ self.u.T
 
     def step(self, x, state):
         (h_prev,) = state

@@ -1,6 +1,6 @@
-"""The answers to problems.py. To grade the first:
+"""The answers to problems.py. To grade them:
 
-nnrnn check examples/exercises/solutions.py:ratio
+python examples/exercises/grade.py examples/exercises/solutions.py
 """
 
 import numpy as np
@@ -102,6 +102,18 @@ def masked_rnn_backward(dy, cache):
         du, dw = du + da.T @ np.where(taken, x[:, t], 0), dw + da.T @ h_prev
         dh = np.where(taken, da @ w, dh)  # a skipped step copied the state
     return dx, None, dh, du, dw
+
+
+def truncated_rnn_backward(dy, cache):
+    x, u, w, history = cache
+    dx, dh, du, dw = np.zeros_like(x), 0, 0, 0
+    for t, h_prev, h in reversed(history):
+        da = (dh + dy[:, t]) * (1 - h * h)
+        dx[:, t] = da @ u
+        du, dw = du + da.T @ x[:, t], dw + da.T @ h_prev  # a constant h_prev still multiplies w
+        is_cut = t > 0 and t % problems.CHUNK == 0
+        dh = 0 if is_cut else da @ w
+    return dx, dh, du, dw
 
 
 def checkpointed_rnn_backward(dy, cache):

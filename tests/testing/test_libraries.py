@@ -119,6 +119,12 @@ def test_a_torch_backward_may_overwrite_its_upstream_gradient(torch):
     assert check(custom, torch.tensor(X))
 
 
+def test_the_transforms_of_pytorch_run_inside_a_function(torch):
+    x, weight = torch.tensor(X), torch.tensor(W, requires_grad=True)
+    slopes = torch.func.vmap(torch.func.grad(lambda row: (row @ weight).sin().sum()))
+    assert gradcheck(lambda x: slopes(x), x).right == ["x", "tensor(3, 3)"]
+
+
 def test_inference_mode_changes_no_verdict(torch):
     with torch.inference_mode():
         assert gradcheck(torch.tanh, torch.tensor(X))

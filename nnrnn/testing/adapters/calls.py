@@ -136,7 +136,7 @@ class Call:
         self.held: dict[str, Any] = {}
         self.free: list[str] = []
         self.modules: list[Any] = []
-        self._put_back: list[Callable[[], None]] = [
+        self._put_back: list[Callable[[], Any]] = [
             partial(random.setstate, random.getstate()),
             partial(np.random.set_state, np.random.get_state()),  # noqa: NPY002
         ]
@@ -147,21 +147,23 @@ class Call:
     def _add_module(self, prefix: str, module: Any) -> None:
         if not any(module is other for other in self.modules):
             self.modules += [part for _, part in module.named_modules()]
-            self._put_back.append(remember(module))
+            self._put_back += remember(module)
             for name, array in arrays_of(module):
                 self._add_array(f"{prefix}.{name}".lstrip("."), array)
 
     def _add_array(self, name: str, array: Any) -> None:
-        if any(array is tensor for tensor in self.held.values()):
+        names = [key for key, leaf in self.known.items() if leaf is array]
+        is_held = self.library.owns(array) and _is_leaf(array)
+        if names and (names[0] in self.held or not is_held):
             return
-        while self.known.get(name, array) is not array:
+        for key in names:  # it is an argument too, and a copy of that would not be the same tensor
+            del self.known[key], self.arrays[key], self.values[key]
+        while name in self.known:
             name += "'"
-        if self.library.owns(array) and _is_leaf(array):
-            for twin in [key for key, leaf in self.arrays.items() if leaf is array]:
-                del self.known[twin], self.arrays[twin], self.values[twin]  # it is an argument too
+        self.known[name] = array
+        if is_held:
             self.held[name] = self.arrays[name] = array
             self.values[name] = widened(array)
-        self.known[name] = array
 
     def discover(self, values: Values) -> None:
         """Find the modules that the function calls, and the tensors that it reads by itself.
@@ -200,11 +202,13 @@ class Call:
             if id(value) not in seen:
                 seen[id(value)] = value
                 if is_module(value):
-                    undo.callback(remember(value))
+                    for put_back in remember(value):
+                        undo.callback(put_back)
                     for parameter in value.parameters() if isinstance(value, Module) else ():
                         notice(parameter)
                 elif self.library.owns(value) or is_torch(value, "Tensor"):
-                    self._swap(value, widened(value), undo)
+                    with suppress(RuntimeError):  # a stand-in of `torch.func` has no values
+                        self._swap(value, widened(value), undo)
 
         copies = copy.deepcopy(self.values | values)
         with self.running(copies) as tensors, ExitStack() as undo, grad_mode(True):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -12,11 +12,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ...authorship import is_ours
 from ...autograd import Array, Tensor, data_of
+from ...autograd.gradients import conjugated
 from ...autograd.modes import grad_mode
 from ...autograd.operation import as_array
-from ...autograd.tensor import conjugated
+from ...autograd.tape import history
 from ...autograd.transforms.higher_order import gradients
 from ..numerics.problem import same
 from ..report import fail
@@ -77,16 +77,6 @@ class Library:
         return []
 
 
-def _graph(nodes: Iterable[Any], inputs: Callable[[Any], Iterable[Any]]) -> set[Any]:
-    """These nodes of a computational graph, and all that they depend on."""
-    found: set[Any] = set()
-    frontier = set(nodes)
-    while frontier := frontier - found - {None}:
-        found |= frontier
-        frontier = {source for node in frontier for source in inputs(node)}
-    return found
-
-
 class Tape(Library):
     name = "nnrnn's tape"
 
@@ -100,8 +90,7 @@ class Tape(Library):
         return grad_mode(not self.fast)
 
     def _nodes(self, results: list[Any]) -> set[Any]:
-        ends = (y.node for y in results if self.owns(y))
-        return _graph(ends, lambda node: (t.node for t in node.inputs if t is not None))
+        return {tensor.node for tensor in history(filter(self.owns, results))[0]}
 
     def leaves_read(self, results: list[Any]) -> list[tuple[Any, Any]]:
         edges = [(node, t) for node in self._nodes(results) for t in node.inputs if t is not None]
@@ -113,7 +102,7 @@ class Tape(Library):
         with grad_mode(True):
             results = function(at)
         nodes = self._nodes(results)
-        self.hand_written |= {n.name for n in nodes if n.backward and not is_ours(n.backward)}
+        self.hand_written |= {node.name for node in nodes if node.op and not node.op.built_in}
 
         @grad_mode(True)
         def pull_back(upstream: list[Any]) -> list[Any]:
@@ -160,8 +149,12 @@ class Torch(Library):
             torch.set_default_dtype(before)
 
     def _nodes(self, results: list[Any]) -> set[Any]:
-        ends = (y.grad_fn for y in results if self.owns(y))
-        return _graph(ends, lambda node: (source for source, _ in node.next_functions))
+        found: set[Any] = set()
+        frontier = {y.grad_fn for y in results if self.owns(y)}
+        while frontier := frontier - found - {None}:
+            found |= frontier
+            frontier = {source for node in frontier for source, _ in node.next_functions}
+        return found
 
     def leaves_read(self, results: list[Any]) -> list[tuple[Any, Any]]:
         edges = [(node, s) for node in self._nodes(results) for s, _ in node.next_functions]

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from ...autograd.trees import leaves, walk
@@ -35,21 +36,15 @@ def padding_row(module: Any) -> int | None:
     return module.padding_id if isinstance(module, Embedding) else None
 
 
-def remember(module: Any) -> Callable[[], None]:
-    """A function that puts a module's state back as it is now."""
+def remember(module: Any) -> list[Callable[[], Any]]:
+    """Functions that put a module's state back as it is now, if they are called last to first."""
     if isinstance(module, Module):
-        state, parts = Snapshot(module), [part for _, part in module.named_modules()]
-        places = [(vars(part), dict(vars(part))) for part in parts]
-    else:  # each call gets a copy of a buffer's values, so only its place must be remembered
-        state, places = None, [(part._buffers, dict(part._buffers)) for part in module.modules()]
-
-    def put_back() -> None:
-        for place, before in places:
-            place.update(before)
-        if state:
-            state.restore()
-
-    return put_back
+        state = Snapshot(module)
+        undo = [partial(vars(m).update, dict(vars(m))) for _, m in module.named_modules()]
+        return [state.restore, *undo]
+    # Each call gets a copy of a buffer's values, so only its place must be remembered.
+    buffers = ((m, *each) for m in module.modules() for each in m.named_buffers(recurse=False))
+    return [partial(setattr, *buffer) for buffer in buffers]
 
 
 @contextmanager
