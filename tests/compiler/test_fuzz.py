@@ -1,7 +1,8 @@
 """Random steps, compiled in both layouts, against the NumPy engine.
 
 A step is a chain of random moves over floats, integers and booleans of a random shape. It reads
-weights, a context and settings, and the settings change between two calls.
+weights, a context and settings, and the settings change between two calls. A nested step
+runs such a step in a loop of its own: a `scan` with a mask or lengths, or a `while_loop`.
 """
 
 from types import SimpleNamespace
@@ -97,6 +98,44 @@ def random_step(rng, settings):
     return step
 
 
+def nested(rng, inner):
+    """A step that runs `inner` a number of times that it computes for each row."""
+    kind, reverse = rng.choice(["mask", "lengths", "while"]), rng.random() < 0.3
+
+    def scanned(x, state, c, **weights):
+        counts = x[1][:, 0, 0]
+        xs = tuple(
+            np.stack([part, np.flip(part, 1), old], 1) for part, old in zip(x, state, strict=True)
+        )
+        steps = {"mask": (counts[:, None] + np.arange(3)) % 3 > 0, "lengths": counts % 4}
+        y, state = nnrnn.scan(
+            inner,
+            xs,
+            state,
+            weights=weights,
+            context={"c": c},
+            reverse=reverse,
+            **{kind: steps[kind]},
+        )
+        return (y[0].sum(1), y[1].max(1), y[2].any(1)), state
+
+    def repeated(x, state, c, **weights):
+        def body(carried, x, **named):
+            return carried[0] - 3, inner(x, carried[1], **named)[1]
+
+        _, state = nnrnn.while_loop(
+            lambda carried, **_: carried[0] > 0,
+            body,
+            (x[1][:, 0, 0], state),
+            max_steps=10**9,
+            weights=weights,
+            context={"x": x, "c": c},
+        )
+        return (state[0] * c, state[1].sum(-1), state[2]), state
+
+    return repeated if kind == "while" else scanned
+
+
 def random_settings(rng, m, n):
     mask = rng.random(n) < 0.5
     mask[rng.integers(n)] = True
@@ -123,14 +162,17 @@ def outcome(step, xs, state, weights, context, **options):
     return [part.data for part in leaves(result)] + grads
 
 
+CASES = [(seed, 0) for seed in range(210)] + [(seed, 1 + seed % 4 // 3) for seed in range(210, 234)]
+
+
 @pytest.mark.parametrize(
-    "seed",
-    [pytest.param(seed, marks=[pytest.mark.slow] if seed >= 8 else []) for seed in range(240)],
+    ("seed", "depth"),
+    [pytest.param(*case, marks=[pytest.mark.slow] if case[0] >= 4 else []) for case in CASES],
 )
-def test_both_layouts_agree_with_numpy_on_a_random_step(seed, use_layout, monkeypatch):
+def test_both_layouts_agree_with_numpy_on_a_random_step(seed, depth, use_layout, monkeypatch):
     rng, is_narrow = np.random.default_rng(seed), seed % 3 == 0
     m, n = rng.integers((1, 2), (3, 4) if is_narrow else (5, 21)).tolist()
-    batch, length, threads = rng.integers(1, (22, 40, 4)).tolist()
+    batch, length, threads = rng.integers(1, (22, 6 if depth else 40, 4)).tolist()
     use_layout("narrow" if is_narrow else "wide", int(rng.choice([1, 2, 4, 8])), threads)
     monkeypatch.setattr(costs, "CYCLES_FOR_A_THREAD", 1)
     monkeypatch.setenv("NNRNN_THREADS", str(threads))
@@ -151,6 +193,8 @@ def test_both_layouts_agree_with_numpy_on_a_random_step(seed, use_layout, monkey
 
     settings = SimpleNamespace(**random_settings(rng, m, n))
     step = random_step(rng, settings)
+    for _ in range(depth):
+        step = nested(rng, step)
     for _ in range(2):
         results = [
             outcome(step, xs, state, weights, context, compile=c, **options) for c in (True, False)
