@@ -109,7 +109,7 @@ class Network(Module):
 
         return map_leaves(read, y), state
 
-    def decode(self, features: Tensor) -> Any:
+    def decode(self, features: Any) -> Any:
         """Apply the head, which may return a tuple or dict.
 
         Args:
@@ -227,7 +227,7 @@ class LSTMNetwork(Network):
             state = (state, None)
         return super().forward(x, state, **sequence_arguments)
 
-    def decode(self, features: Tensor) -> Any:
+    def decode(self, features: Any) -> Any:
         return super().decode(self.dropout(features))
 
 

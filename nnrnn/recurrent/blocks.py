@@ -111,7 +111,7 @@ class CausalConvCell(Cell):
 
     def step(self, x: Array, state: tuple[Array, ...]) -> tuple[Any, Saved]:
         window = (x, *state[1:])
-        y = self.bias
+        y: Any = self.bias
         for age, value in enumerate(window):
             y = y + value * self.weight[:, -1 - age]
         return (y, *window[:-1]), Saved()

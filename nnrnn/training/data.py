@@ -226,7 +226,7 @@ class Samples:
                 raise ValueError(
                     f"x has {len(self)} sequences but {name} has {len(column)} "
                     + ("targets" if name[0] == "y" else "entries")
-                    + (f". {TUPLE_HINT}" if "[" in name else hint)
+                    + (f". {TUPLE_HINT}" if "[" in name or isinstance(self.x, tuple) else hint)
                 )
         if isinstance(self.weights, tuple | dict):
             raise TypeError(

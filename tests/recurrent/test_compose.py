@@ -257,6 +257,18 @@ def test_a_loop_over_each_steps_letters_needs_a_layer_whatever_the_shapes(shape)
     assert_same([y], [spell(words) + np.tanh(spell(words))], 1e-6)
 
 
+@pytest.mark.parametrize("shape", [(2, 4), (4, 1), (INPUT, INPUT)])
+def test_a_scan_or_a_cell_in_a_per_step_part_is_refused_whatever_the_shapes(shape):
+    cell = nnrnn.GRUCell(INPUT, INPUT)
+    for loop in [
+        lambda rows: nnrnn.scan(lambda u, h: (u + h, u + h), rows, np.zeros(len(rows)))[0],
+        lambda rows: cell(rows).h,
+    ]:
+        stack = Stack(lambda x, loop=loop: loop(x.reshape(-1, INPUT)).reshape(x.shape))
+        with pytest.raises(TypeError, match=r"nnrnn\.Layer"):
+            stack(normal(*shape, INPUT))
+
+
 def test_variational_dropout_after_a_log_draws_a_mask_for_each_row():
     drop = nnrnn.Dropout(0.5, variational=True)
     y, _ = Stack(lambda x: drop(np.log(x)))(np.full((4, 3, 64), 2.0), lengths=[3, 3, 2, 1])

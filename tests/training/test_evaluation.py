@@ -60,6 +60,19 @@ def test_broadcasting_is_refused_wherever_it_happens(engine, readout, y, options
         fit(engine(network(readout)), X, y, **{"loss": squared} | options)
 
 
+@pytest.mark.parametrize(
+    "metric",
+    [
+        lambda output, target: np.where(target > 0, output, -output).mean(),
+        lambda output, target: (np.where(output > 0, 1, 0) == np.asarray(target)).mean(),
+        lambda output, target: squared(np.asarray(output), target),
+    ],
+)
+def test_a_metric_cannot_broadcast_by_another_route(metric):
+    with pytest.raises(ValueError, match=r"^metric broadcasts"):
+        fit(network(), X, Y, validation=(X, Y), metric=metric)
+
+
 def test_a_loss_and_a_metric_see_only_the_real_batches():
     seen = []
 

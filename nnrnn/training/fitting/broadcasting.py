@@ -23,8 +23,8 @@ def differ_by_an_axis(output: Any, target: Any) -> bool:
     return any(a == (*b, 1) or b == (*a, 1) for a, b in pairs)
 
 
-def call_watched(name: str, function: Callable[[Any], Any], output: Any) -> Any:
-    """`function(output)`, unless an operation in it broadcasts so. `name` is for the error."""
+def call_watched(name: str, function: Callable[[Any, Any], Any], output: Any, target: Any) -> Any:
+    """`function(output, target)`, unless an operation in it broadcasts so. `name` is its role."""
 
     def check(before: tuple[int, ...], after: tuple[int, ...]) -> None:
         if _is_all_pairs(before, after):
@@ -33,18 +33,25 @@ def call_watched(name: str, function: Callable[[Any], Any], output: Any) -> Any:
                 "every target. Give both the same shape, with y[..., None] or y[..., 0]."
             )
 
-    class Watched(np.ndarray):  # a metric gets arrays, which leave no tape
+    class Watched(np.ndarray):
+        """An array that checks what NumPy makes of it. A metric gets arrays, which have no tape."""
+
         def __array_wrap__(self, result: Any, context: Any = None, scalar: bool = False) -> Any:
             check(self.shape, result.shape)
             return result.view(Watched) if result.ndim else result[()]
 
-    def watched(part: Any) -> Any:
-        if isinstance(part, Tensor):  # one from validation has no tape yet
-            return part if part.requires_grad else Tensor(part.data, part.dtype.kind in "fc")
-        return part.view(Watched)
+        def __array_function__(self, *call: Any) -> Any:
+            result = super().__array_function__(*call)
+            return self.__array_wrap__(result) if isinstance(result, np.ndarray) else result
 
+    def on_tape(part: Any) -> Any:  # an output in validation is not on it yet
+        is_off = isinstance(part, Tensor) and not part.requires_grad and part.dtype.kind in "fc"
+        return Tensor(part.data, requires_grad=True) if is_off else part
+
+    if not any(isinstance(part, Tensor) for part in leaves(output)):
+        return function(*map_leaves(lambda part: part.view(Watched), (output, target)))
     with switched(grad_enabled, True):
-        value = function(output := map_leaves(watched, output))
+        value = function(output := map_leaves(on_tape, output), target)
     outputs = set(map(id, leaves(output)))  # the model's own part of the tape lies beyond these
     tensors = [value] if isinstance(value, Tensor) else []
     results: list[Any] = history(tensors, stop=lambda tensor: id(tensor) in outputs)[0]

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -125,7 +126,7 @@ class Criterion:
         axes = tuple(part.ndim for part in leaves([output, batch.y]))
         if self._is_ours or axes in self._safe_axes or not differ_by_an_axis(output, batch.y):
             return self.function(output, batch.y, **options)
-        value = call_watched(self.name, lambda a: self.function(a, batch.y, **options), output)
+        value = call_watched(self.name, partial(self.function, **options), output, batch.y)
         if batch.size > 1:
             self._safe_axes.add(axes)
         return value
