@@ -1,8 +1,8 @@
 """The checkpoint of a run of `fit`, and whose values hold when that run is resumed.
 
 What the model and the optimiser change in themselves as they train comes from the file, as the
-weights do. Any other value is a setting. Where a callback has changed one, the file also holds
-what the earlier call of `fit` asked for. If the caller asks for the same as before, the saved value
+weights do. Any other value is a setting. Where a callback has changed one, the file also holds what
+the earlier call of `fit` asked for. If the caller asks for the same as before, the saved value
 holds. Otherwise:
 
 - an adjustable setting, such as a learning rate, a dropout rate or a frozen flag, is changed;

@@ -169,6 +169,17 @@ def test_per_step_or_a_list_of_targets_leaves_the_padding_out(engine):
         assert history.loss == pytest.approx([expected])
 
 
+def test_a_value_for_each_step_is_masked_also_if_the_model_cuts_off_padding():
+    lengths, y, model = np.array([3, 1, 2, 2]), X[:, :3, :1], Changed(lambda y: y[:, :3])
+    expected = mse_loss(model(X, lengths), y, lengths=lengths).item()
+
+    def loss(output, target, lengths):
+        return (output - target) ** 2
+
+    history = fit(model, (X,), y, lengths=lengths, per_step=True, loss=loss)
+    assert history.loss == pytest.approx([expected])
+
+
 def test_a_target_for_each_sequence_needs_no_per_step():
     model, lengths = Changed(lambda y: y.sum(axis=1)), [3, 1, 2, 2]
     expected = mse_loss(model(X, lengths), Y).item()

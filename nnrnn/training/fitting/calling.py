@@ -141,6 +141,10 @@ class Criterion:
                 "returns a number must take sample_weight=, as the built-in losses do."
             )
         keep = None
-        if batch.per_step and batch.lengths is not None and shape[1:2] == (batch.steps,):
-            keep = np.arange(batch.steps) < batch.lengths[:, None]
+        if (
+            batch.per_step
+            and batch.lengths is not None
+            and spans(shape, batch.lengths, batch.steps)
+        ):
+            keep = np.arange(shape[1]) < batch.lengths[:, None]
         return reduce(values, weights, keep, divisor_for("mean", count_of(shape, keep)))
