@@ -113,10 +113,11 @@ def _tanh(z: Any) -> Any:
     return join(t * cos, sin) / join(cos, t * sin)
 
 
-def _log1p(z: Any) -> Any:
-    x, y = z.parts
-    size = np.where(abs(z) < 0.5, np.log1p(x * (2 + x) + y * y) / 2, np.log(abs(1 + z)))
-    return join(size, np.arctan2(y, 1 + x))
+def _log(z: Any, less_one: Any) -> Any:
+    """The logarithm of `z`. Near 1, its real part comes from `less_one`, which is `z - 1`."""
+    x, y = less_one.parts
+    size = np.where(abs(x) + abs(y) < 0.5, np.log1p(x * (2 + x) + y * y) / 2, np.log(abs(z)))
+    return join(size, np.angle(z))
 
 
 def _rotated(function: Any) -> Any:
@@ -203,8 +204,8 @@ COMPLEX_CALLS |= {
     np.power: _power,
     np.exp: _exp,
     np.expm1: _expm1,
-    np.log: lambda z: join(np.log(abs(z)), np.angle(z)),
-    np.log1p: _log1p,
+    np.log: lambda z: _log(z, z - 1),
+    np.log1p: lambda z: _log(z + 1, z),
     np.exp2: lambda z: np.exp(z * math.log(2)),
     np.log2: lambda z: np.log(z) / math.log(2),
     np.log10: lambda z: np.log(z) / math.log(10),

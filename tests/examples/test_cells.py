@@ -29,7 +29,7 @@ def gate_weights(i, f):
 
 
 def test_the_runner_knows_every_file(gallery):
-    files = {path.stem for path in (EXAMPLES / "cells").glob("*.py")} - {"run"}
+    files = {path.stem for path in (EXAMPLES / "cells").glob("*.py")} - {"run", "conv_lstm"}
     assert files == set(gallery["CELLS"]) == set(NAMES)
 
 

@@ -63,9 +63,10 @@ def vector_norm(x: Any, *, axis: Axis = None, keepdims: bool = False, ord: Any =
         return squeezed(y[..., 0], axes, keepdims)
     if ord == 2:
         return euclidean_norm(x, axis, keepdims=keepdims)
-    sizes, ord = abs(x), float(ord)
-    if ord in (0, 1) or x.size == 0:
-        return (np.sign(sizes) if ord == 0 else sizes).sum(axis=axis, keepdims=keepdims)
+    if (ord := float(ord)) in (0, 1) or x.size == 0:
+        return (np.sign(abs(x)) if ord == 0 else abs(x)).sum(axis=axis, keepdims=keepdims)
+    # A zero beside other numbers is no kink of the norm, so it must not meet that of `abs`.
+    sizes = abs(np.where((x == 0) & np.any(x != 0, axis, keepdims=True), 0, x))
     extreme = (np.max if ord > 0 else np.min)(sizes, axis=axis, keepdims=True)
     if np.isinf(ord):
         return squeezed(extreme, axis, keepdims)
