@@ -164,13 +164,9 @@ def _full_like(z: Any, fill_value: Any, dtype: Any = None) -> Any:
     return np.full_like(z.real, fill_value, z.dtype if dtype is None else dtype)
 
 
-def _added_at(z: Any, index: Any, values: Any) -> Any:
-    totals = []
-    for part, more in zip(_full_parts(z), _full_parts(values), strict=True):
-        total = np.zeros_like(part)
-        np.add.at(total, index, more)
-        totals.append(total)
-    return z + join(*totals)
+def _added(function: Any, z: Any, index: Any, values: Any) -> Any:
+    pairs = zip(_full_parts(z), _full_parts(values), strict=True)
+    return join(*(trace_call(function, (part, index, more), {}) for part, more in pairs))
 
 
 for _function in (
@@ -192,8 +188,8 @@ COMPLEX_CALLS |= {
     np.stack: functools.partial(_joined, np.stack),
     np.where: lambda test, a, b: _part_by_part(functools.partial(np.where, test), a, b),
     np.take_along_axis: take_along_axis,
-    added_at: _added_at,
-    added: lambda z, index, values: _part_by_part(lambda x, v: added(x, index, v), z, values),
+    added_at: functools.partial(_added, added_at),
+    added: functools.partial(_added, added),
     np.real: lambda z: z.parts[0],
     np.imag: lambda z: z.parts[1],
     np.conj: lambda z: join(z.real, -z.imag),

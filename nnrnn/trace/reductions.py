@@ -12,16 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ..autograd.ops.reductions import axes_of
-from .batched import (
-    REAL_CALLS,
-    Batched,
-    Order,
-    as_unbatched,
-    first_batched,
-    numbered,
-    same_for_all,
-    traces,
-)
+from .batched import REAL_CALLS, Batched, Order, as_unbatched, numbered, same_for_all, traces
 from .elementwise import common_type, in_precision, operand_type
 from .errors import RowsMixed
 from .unbatched import Total, Unbatched
@@ -110,7 +101,8 @@ def _cumsum(x: Any, axis: int | None = None) -> Any:
 
 @traces(np.matmul)
 def _matmul(a: Any, b: Any) -> Any:
-    dtype, precision = in_precision(common_type(a, b), a, b), first_batched(a, b).graph.dtype
+    dtype = in_precision(common_type(a, b), a, b)
+    precision = (a if isinstance(a, Batched) else b).graph.dtype
     if precision in map(operand_type, (a, b)) and min(np.ndim(a), np.ndim(b)) > 1:
         dtype = precision  # rounding the other factor errs no more than this one's rounding did
     a, b = (

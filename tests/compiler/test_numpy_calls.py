@@ -96,6 +96,8 @@ MIXED = [
     "np.select([x > 0, y[0] > 0], [y[0], x], p[0]), np.clip(y[0], x, p[0] + x), p[0] ** x",
     "special.gammaln(p[0]) * x, np.prod(y[0], -1) * x[..., 0], np.std(y) * x, np.sort(y[0]) * x",
     "x.sum(-1, where=y[0] > 0, initial=1), np.var(x, -1, mean=y[0, :, :1]), np.exp(1j * y[0]) * z",
+    "np.interp(5 * u, p[0, 0].cumsum(), y[0, 0]), np.polyval(y[0, 0], x), special.xlogy(y[0], u)",
+    "np.average(x, -1, p[0, 0]), np.gradient(x, p[0, 0].cumsum(), axis=-1)",
 ]
 
 
@@ -115,6 +117,7 @@ def test_a_norm_in_double_precision_inside_a_step_in_single_precision():
     assert_array_equal(data_of(size), abs(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_singular_matrix_gives_nan_and_spoils_nothing_that_does_not_read_it(dtype):
     singular = np.arange(1, 10).reshape(3, 3)

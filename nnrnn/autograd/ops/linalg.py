@@ -180,9 +180,12 @@ def eigh(a: Any, UPLO: str = "L") -> Any:
 def _eigvalsh(a: Array, *, triangle: Any) -> ResultAndBackward:
     """An op of its own, so that forward mode does not differentiate the eigenvectors."""
     refuse_perturbed("np.linalg.eigvalsh", a)
-    values, vectors = np.linalg.eigh(a, triangle)
-    diagonal = np.eye(a.shape[-1], dtype=bool)
-    return values, lambda dy: (_in_basis(vectors, dy[..., None, :] * diagonal, triangle),)
+
+    def backward(dy: Array) -> tuple[Array]:
+        inner = dy[..., None, :] * np.eye(a.shape[-1], dtype=bool)
+        return (_in_basis(np.linalg.eigh(a, triangle)[1], inner, triangle),)
+
+    return np.linalg.eigvalsh(a, triangle), backward
 
 
 implements(np.linalg.eigvalsh, also_in=None)(

@@ -5,8 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nnrnn
-from nnrnn import Tensor, data_of
-from nnrnn.autograd.numpy_api.updates import array, at
+from nnrnn import Tensor, array, at, data_of
 
 rng = np.random.default_rng(0)
 ARGUMENTS = {
@@ -171,3 +170,19 @@ def test_array_works_in_a_compiled_step():
     assert_allclose(state.data, [[np.cos(1), np.sin(1)], [-np.sin(1), np.cos(1)]])
     state.sum().backward()
     assert_allclose(w.grad, np.cos(1) - np.sin(1))
+
+
+@pytest.mark.slow
+def test_weights_can_be_updated_and_written_into_rows(scan):
+    def step(k, q, w):
+        q = at(q, (np.arange(len(q)), k)).set(w[0] ** 2)
+        return None, at(q, np.s_[:, 1:]).add(at(w, [0, 0]).set(w * w))
+
+    def total(w):
+        return scan(step, np.array([[1, 0], [2, 2]]), np.zeros((2, 3)), weights={"w": w})[1].sum()
+
+    # The rows end as [a², a² + 2b², 2b] and [0, 2b², a² + b], for w = [a, b].
+    w = np.array([2.0, 3.0])
+    assert total(w) == 3 * 4 + 4 * 9 + 3 * 3
+    assert_allclose(nnrnn.jvp(total, (w,), ([1.0, 0.0],))[1], 12)
+    assert_allclose(nnrnn.hessian(total, w), np.diag([6, 8]))

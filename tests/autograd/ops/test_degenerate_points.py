@@ -47,6 +47,7 @@ def test_det_has_three_derivatives_at_any_rank(size, lost):
     assert_allclose(got, expected[:size], atol=1e-9)
 
 
+@pytest.mark.slow
 @engines
 def test_det_of_a_large_singular_matrix_has_its_slope_in_both_modes(compiled):
     a, det = np.diag(np.roll(np.arange(26.0) / 10, 3))[::-1], in_step(np.linalg.det, compiled)
