@@ -70,7 +70,7 @@ def op(rule: Rule | None = None, *, numpy: Any = None, built_in: bool = False) -
         if kwargs and any(isinstance(value, Tensor) for value in kwargs.values()):
             args, kwargs = _by_position(rule, args, kwargs)
 
-        for arg in args:
+        for arg in args:  # an ordinary tensor has no `intercept`: see `StandIn`
             if isinstance(arg, StandIn) and arg.intercept is not None:
                 taken_over = arg.intercept(apply, args, kwargs)
                 if taken_over is not NotImplemented:

@@ -25,9 +25,7 @@ class Sparse(NamedTuple):
             picks_rows = type(ids) is np.ndarray and ids.dtype.kind == "i" and like.ndim == 2
             if picks_rows and self.values.dtype == like.dtype and like.dtype.char in "fd":
                 return _add_rows(ids, self.values, like.shape)
-        total = (
-            np.zeros(like.shape, like.dtype) if type(like) is np.ndarray else np.zeros_like(like)
-        )
+        total = np.zeros(like.shape, like.dtype) if is_concrete(like) else np.zeros_like(like)
         self.add_to(total)
         return total
 

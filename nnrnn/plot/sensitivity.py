@@ -68,7 +68,7 @@ def jacobian_norms(
         norms = np.zeros((y.shape[1] if y.ndim > 2 else 1, len(x)))
         if y.dtype.kind == "c":
             y = np.stack([y.real, y.imag], axis=-1)  # type: ignore[assignment]
-    size, source = y.size // copies, _input_of(y, batch, tables)
+    size, source = y.size // copies, _input_of(y, batch, tables, options.get("mask"))
     for start in range(0, size, copies):
         seed = np.eye(copies, size, start, y.dtype).reshape(y.shape)
         grads = backpropagate([(y, seed)], retain_graph=True, keep_all=True)
@@ -109,16 +109,19 @@ def taping(model: Module) -> Iterator[None]:
             parameter.requires_grad = False
 
 
-def _input_of(y: Tensor, batch: Tensor, tables: set[Any]) -> Tensor:
+def _input_of(y: Tensor, batch: Tensor, tables: set[Any], mask: Array | None) -> Tensor:
     """`batch`, or for token ids the tensor that holds their vectors from an embedding's table."""
     results, leaves = history([y])
     if batch in set(leaves):
         return batch
+    real = np.ones(batch.shape, bool) if mask is None else mask.astype(bool)
+    ids = batch.data[real].astype(int)  # a masked step may be looked up under any id
     lookups = [
         tensor
         for tensor in results
         for table in tables.intersection(tensor.node.inputs)  # type: ignore[union-attr]
-        if np.array_equal(tensor.data, table.data.take(batch.data.astype(int), 0, mode="clip"))
+        if tensor.shape[:-1] == batch.shape
+        if np.array_equal(tensor.data[real], table.data.take(ids, 0, mode="clip"), equal_nan=True)
     ]
     if len(lookups) != 1:
         raise ValueError(

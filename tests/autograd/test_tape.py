@@ -9,6 +9,8 @@ from numpy.testing import assert_array_equal
 
 import nnrnn
 from nnrnn import Tensor
+from nnrnn.autograd.gradients import Vetted
+from nnrnn.autograd.operation import attach
 
 
 def leaf(*values):
@@ -223,3 +225,28 @@ def test_many_rows_picked_from_a_table_add_up(dtype):
     table[ids].backward(upstream)
     np.add.at(expected, ids, upstream)
     assert_array_equal(table.grad, expected.astype(dtype), strict=True)
+
+
+def test_slicing_a_result_at_every_step_keeps_no_gradient_for_each_slice():
+    x = Tensor(np.zeros((200, 64)), requires_grad=True)
+    y, vector = 1 * x, np.ones(64)
+    loss = sum((y[: t + 1] @ vector).sum() for t in range(200))
+    tracemalloc.start()
+    try:
+        loss.backward()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 10 * x.data.nbytes
+    assert_array_equal(x.grad[:, 0], np.arange(200, 0, -1))
+
+
+def test_a_vetted_gradient_is_kept_without_a_copy_unless_another_joins_it():
+    x, grad = leaf(1.0), np.ones(1)
+    (y,) = attach("native", [x], [x.data.copy()], lambda dy: Vetted([grad]))
+    y.backward(retain_graph=True)
+    assert x.grad is grad
+    x.grad = None
+    with np.errstate(invalid="ignore"):
+        (y + np.where(False, np.sqrt(-x), x)).backward()  # the sum is searched for NaN again
+    assert (x.grad, grad) == (2, 1)

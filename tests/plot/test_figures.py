@@ -310,3 +310,10 @@ def test_the_influence_of_tokens_is_that_of_their_own_vectors_or_is_refused():
     np.testing.assert_allclose(nnrnn.plot.influence_matrix(model, ids), expected, rtol=1e-5)
     with pytest.raises(ValueError, match="2 lookups"):
         nnrnn.plot.influence_matrix(model, np.arange(4))
+
+
+def test_a_masked_token_has_no_influence():
+    model = nnrnn.Stack(nnrnn.Embedding(9, 3), nnrnn.GRU(3, 4))
+    norms = nnrnn.plot.influence_matrix(model, [3, 1, 4], mask=np.array([True, False, True]))
+    np.testing.assert_allclose(norms[::2, ::2], nnrnn.plot.influence_matrix(model, [3, 4]), 1e-5)
+    assert not norms[:, 1].any()

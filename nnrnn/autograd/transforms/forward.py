@@ -231,10 +231,11 @@ def transposed(node: Node, backward: Any, tangents: Sequence[Any], record: bool)
     """Apply the transpose of a node's backward pass to the tangents of its inputs."""
     probes = [probe(y) if y.dtype.kind in "fc" else np.zeros_like(y) for y in node.results]
     with on_tensors(node), np.errstate(all="ignore"):
-        grads: Sequence[Any] = node.one_for_each_input(backward(*probes))
+        grads = node.one_for_each_input(backward(*probes))
     seeds: list[Any] = []
+    grad: Any
     for grad, tangent in zip(grads, tangents):  # noqa: B905
-        if tangent is not None and type(grad) is Sparse:
+        if tangent is not None and isinstance(grad, Sparse):
             grad, tangent = grad.values, tangent[grad.at]
         if tangent is not None and needs_grad(grad):
             if tangent.shape != grad.shape:  # the input was broadcast
