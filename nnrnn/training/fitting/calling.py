@@ -133,7 +133,7 @@ class Criterion:
 
     def _mean(self, values: Any, weights: Array, batch: Batch) -> Any:
         """The mean of a value for each sample, or for each step."""
-        shape = getattr(values, "shape", ())
+        shape: tuple[int, ...] = getattr(values, "shape", ())
         if shape[:1] != (batch.size,):
             raise TypeError(
                 f"{self.name} returned the shape {shape} for {batch.size} samples. It must return "
