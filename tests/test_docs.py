@@ -14,7 +14,6 @@ import contextlib
 import io
 import json
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -168,6 +167,7 @@ def test_a_stale_page_is_noticed(tmp_path):
 def python(*arguments, cwd=ROOT):
     done = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 @pytest.mark.slow
@@ -188,8 +188,11 @@ def test_the_readmes_table_is_the_map_of_every_page():
 
 
 def run_notebook(path, folder):
-    run = "import sys, nbclient, nbformat; nbclient.execute(nbformat.read(sys.argv[1], 4))"
-    python("-c", run, path, cwd=folder)
+    """What each code cell prints."""
+    run = "import sys, nbclient, nbformat\n"
+    run += "print(nbformat.writes(nbclient.execute(nbformat.read(sys.argv[1], 4))))"
+    cells = json.loads(python("-c", run, path, cwd=folder))["cells"]
+    return [str(cell["outputs"]) for cell in cells if cell["cell_type"] == "code"]
 
 
 @pytest.mark.slow
@@ -217,11 +220,10 @@ def test_the_chapter_runs_as_a_notebook(chapter, notebooks, tmp_path):
     assert "".join(code[:answer] + code[answer + 2 :]) == code_of(chapter)
     figures = sum(len(cell.get("attachments", ())) for cell in cells)
     assert figures == prose(chapter).count("![")
-    run_notebook(path, tmp_path)
-    (saved,) = tmp_path.glob("exercise_*.py")
-    exercise = runpy.run_path(saved)
-    for name in re.findall(rf"(?m)^!nnrnn check {saved.name}:(\w+)", code[answer + 1]) or [None]:
-        assert {name, f"{name}_backward"} & exercise.keys()
+    shutil.copytree(ROOT / "examples/exercises", tmp_path / "examples/exercises")
+    (tmp_path / "notebooks").mkdir()
+    printed = run_notebook(path, tmp_path / "notebooks")
+    assert "FAIL: " in printed[answer + 1], "the exercise is graded, and has not been done yet"
 
 
 @pytest.mark.slow
@@ -237,7 +239,7 @@ def test_the_chapter_is_listed_and_has_an_exercise_and_further_reading(chapter):
     text = chapter.read_text("utf-8")
     assert f"]({chapter.name})" in (chapter.parent / "index.md").read_text("utf-8")
     assert re.search(r"## Further reading\n\n- ", text)
-    exercise = re.search(r"nnrnn check examples/exercises/problems.py:(\w+)", text)[1]
+    exercise = re.search(r" examples/exercises/problems.py[: ](\w+)", text)[1]
     table = (ROOT / "examples/exercises/README.md").read_text("utf-8")
     assert re.search(rf"{chapter.name}(#exercise)?\) \| `{exercise}` \|", table)
 

@@ -13,7 +13,7 @@ OUTPUT = re.compile(r"(?ms)^<!-- output -->\n```text\n.*?^```\n\n?")
 EXCERPT = re.compile(r"(?ms)^<!-- source: \S+ -->\n```(python\n.*?)^```$")
 LINK = re.compile(r"\]\(([\w./-]+\.(?:md|py|png))(#[\w-]+)?\)")
 PROBLEMS = HERE.parents[1] / "examples" / "exercises" / "problems.py"
-GRADING = re.compile(r"(?ms)^```console\n(nnrnn check examples/exercises/problems.py:.*?)^```$")
+GRADING = re.compile(r"(?m)^```console\n((?:.* examples/exercises/problems\.py.*\n)+)```$")
 KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 
 
@@ -36,11 +36,12 @@ def exercise_cells(chapter, commands):
     preamble, *sections = re.split(r"(?m)^(?=# Chapter \d)", PROBLEMS.read_text("utf-8"))
     own = [section for section in sections if section.startswith(f"# Chapter {number}.")]
     code = preamble.split('"""', 2)[2] + "".join(own)  # without the file's docstring
-    grading = "".join(f"!{line}\n" for line in commands.splitlines())
-    cells = f"```python\n%%writefile {file}\n{code.strip()}\n```\n\n```python\n{grading}```"
+    commands = commands.replace("examples/exercises/problems.py", file)
+    grading = re.sub(r"(?m)^(?=.)", "!", commands.replace(" examples/", " ../examples/"))
     return (
         "In this notebook, write your answer in the next cell. Run it to save it, and run the cell "
-        "after it for the grade.\n\n" + cells.replace("examples/exercises/problems.py", file)
+        "after it for the grade. That needs the notebook to be in the clone's `notebooks` folder."
+        f"\n\n```python\n%%writefile {file}\n{code.strip()}\n```\n\n```python\n{grading}```"
     )
 
 

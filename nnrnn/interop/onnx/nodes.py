@@ -126,7 +126,7 @@ class Translation:
 
     def _translated(self, node: Node) -> tuple[str, bool]:
         add, first = self.add, node.args[0] if node.args else node
-        if node.op == "forward_loop":
+        if node.op in ("forward_loop", "backward_loop"):
             raise ValueError("a loop inside a step (scan, while_loop or a layer) is not exported")
         if node.op == "literal":
             return add.constant(np.array(node.value, node.dtype)), False
@@ -151,8 +151,6 @@ class Translation:
             if first.op == "constant":
                 return add("Gather", self.names[first], places), True
             return add("GatherElements", self.full(first), places, axis=-1), True
-        if node.op in ("forward_loop", "backward_loop"):
-            raise ValueError("a scan or while_loop inside a step cannot be written")
         args, is_full = [self.names[a] for a in node.args], any(self.is_full[a] for a in node.args)
         if node.op == "cast":
             return add.cast(args[0], node.dtype), is_full
