@@ -163,6 +163,10 @@ def rms_norm(x: Array, weight: Array, eps: float) -> ResultAndBackward:
     return n * weight, backward
 
 
+# These read nothing but their arguments. They are no public functions, so `OPS` leaves them out.
+affine.built_in = rms_norm.built_in = True
+
+
 class Embedding(Module):
     """A table with one learnt vector for each token id.
 
