@@ -14,6 +14,7 @@ from ..autograd import Array, Tensor, data_of, where
 from ..autograd.trees import leaves, map_leaves, members
 from ..loop.controls import Controls
 from ..nn import Module
+from ..trace.tracer import Tracer
 
 #: The `Reverse` layers around the running call, outermost first. `record` reads the direction here.
 reversals: ContextVar[tuple[Layer, ...]] = ContextVar("reversals", default=())
@@ -60,7 +61,7 @@ class Steps(Controls):
         log would put NaN in its gradient.
         """
         if (mask := self.mask) is not None:
-            x = _filled(x, mask, data_of(x)[tuple(np.argwhere(mask)[0])] if mask.any() else 0)
+            x = _filled(x, mask, _real_step(data_of(x), mask))
         return self.zero_padding(per_step(function, x))
 
 
@@ -184,6 +185,14 @@ def _context_names(part: Any, seen: set[int]) -> set[str]:
             if members(member) and id(member) not in seen:
                 names |= _context_names(member, seen)
     return names
+
+
+def _real_step(x: Array, mask: Array) -> Array:
+    """The first unmasked step. In a trace, where rows cannot mix, each row has its own."""
+    if not (isinstance(x, Tracer) or isinstance(mask, Tracer)):
+        return x[tuple(np.argwhere(mask)[0])] if mask.any() else 0
+    is_first = mask & (np.cumsum(mask, axis=1) == 1)
+    return _filled(x, is_first, 0).sum(axis=1, keepdims=True).astype(x.dtype)
 
 
 def _filled(x: Array, mask: Array, padding: Any) -> Array:

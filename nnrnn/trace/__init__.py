@@ -1,6 +1,7 @@
 """Traces a step into a graph of array operations, for the checks of a step and the compiler."""
 
-from . import complex_pairs, elementwise, indexing, reductions  # noqa: F401  (they register calls)
+# These modules register the calls that they trace.
+from . import complex_pairs, elementwise, elimination, indexing, reductions  # noqa: F401
 from .errors import CellRuleError, CompileError
 from .tracing import Sweep as Sweep, TracedStep as TracedStep, Tracing as Tracing
 

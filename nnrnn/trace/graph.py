@@ -15,6 +15,7 @@ a reshape is no node at all, and every slice, transpose and broadcast is a `take
 | `product`     | belongs to `argument.reshape(-1, len(value)) @ value`, for a shared matrix   |
 | `lookup`      | is element `index[0][i] + offset[i]` of a table                              |
 | `scatter`     | sums the `values[j]` that have `index[0][j] + offset[j] == i`                |
+| `eliminate`   | belongs to a matrix after Gaussian elimination: see `Graph.eliminate`        |
 | `result`      | belongs to array number `value` of those that its argument, a loop, gives    |
 
 The second argument of `lookup` and `scatter` is the offset, and `index[1]` lists what it can be.
@@ -35,11 +36,12 @@ T = TypeVar("T")
 
 #: The largest steps that are traced: this many operations, and this many elements in each row.
 MOST_NODES, MOST_ELEMENTS = 20_000, 1 << 22
+SPARE_COLUMNS = 8  # of a matrix that is eliminated: enough for a SIMD vector to run over into
 LOOPS = "forward_loop", "backward_loop"
 #: The ops that do not work element by element.
 STRUCTURAL = frozenset(
     {"input", "literal", "constant", "take", "place", "sum", "max", "product", "lookup", "scatter"}
-) | {"result", *LOOPS}
+) | {"eliminate", "result", *LOOPS}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,6 +101,7 @@ class Graph:
         dtype: The step's precision: float32 or float64.
         batch: The batch size that the step is traced with, which is not that of the data.
         range_checks: What must not happen in any row, such as an index that is out of range.
+        has_kernels: Whether it may have `eliminate` nodes, which only the compiler can compute.
         running: In the graph of an inner loop whose rows may sit steps out, the input that says
             whether a row takes this one.
     """
@@ -106,6 +109,7 @@ class Graph:
     def __init__(self, dtype: np.dtype, batch: int) -> None:
         self.dtype, self.batch = dtype, batch
         self.range_checks: list[Check] = []
+        self.has_kernels = True
         self.running: Node | None = None
         self._nodes: dict[Hashable, Node] = {}
 
@@ -206,6 +210,14 @@ class Graph:
     def product(self, node: Node, matrix: Any) -> Node:
         depth, width = matrix.shape
         return self._node("product", [node], node.size // depth * width, node.dtype, value=matrix)
+
+    def eliminate(self, node: Node, rows: int, columns: int, pivoting: bool) -> Node:
+        """Gaussian elimination of each matrix `[A, B, spare columns]`, for a square `A`.
+
+        The upper triangle of `A` becomes the factor `U`, and `B` becomes the solution. The last
+        column gets each pivot: negated if rows were exchanged, and zero if it is rounding error.
+        """
+        return self._node("eliminate", [node], node.size, node.dtype, [[rows, columns, pivoting]])
 
     def lookup(self, table: Node, offset: Node, base: np.ndarray, choices: np.ndarray) -> Node:
         if table.op == "literal":

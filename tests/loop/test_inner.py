@@ -160,6 +160,28 @@ def written_out_outside(step, xs, state, weights, lengths):
     return written_out(flat_step, xs, state, weights, lengths=np.array(lengths))
 
 
+@pytest.mark.slow
+def test_a_stack_among_the_weights_with_a_mask_that_the_step_computes(scan):
+    cell = nnrnn.Recurrent(nnrnn.LSTMCell(2, 3), learn_initial_state=True)
+    stack = nnrnn.Stack(nnrnn.Embedding(5, 2), cell, np.exp, np.log, nnrnn.Linear(3, 2))
+    stack, ids = stack.astype(np.float64), np.arange(24).reshape(2, 3, 4) ** 2 % 7 - 2
+
+    def step(x, _, stack):
+        return stack(x, mask=x >= 0)[0], None
+
+    words = ids.reshape(6, 4)
+    nested = scan(step, ids, None, weights={"stack": stack})[0].reshape(6, 4, 2)
+    parameters = stack.parameters()
+    outcomes = nested, stack(words, mask=words >= 0)[0]
+    assert_same(*([y.data, *nnrnn.grad(np.sin(y).sum(), parameters)] for y in outcomes))
+
+
+def test_an_inner_layer_may_not_draw_noise(engine):
+    layer = engine(nnrnn.Recurrent(Words(nnrnn.GRU(1, 4, num_layers=2, dropout=0.5))))
+    with pytest.raises(CellRuleError, match="no random numbers"):
+        layer(normal(2, 3, 6))
+
+
 def test_a_row_that_sits_out_never_runs_a_deeper_while_loop(scan):
     def halved(x, total):
         return None, total + nnrnn.while_loop(lambda a: a > 1, lambda a: a / 2, x, max_steps=10**15)

@@ -15,7 +15,7 @@ from numba.core import cgutils
 
 from ..plan.narrow_loop import NarrowLoop
 from ..plan.wide_loop import WideLoop
-from . import gemm, kernels, mailbox, nested, sweep, target
+from . import elimination, gemm, kernels, mailbox, nested, sweep, target
 from .narrow_kernel import NarrowKernel
 from .vector import kernel_type
 from .wide_kernel import WideKernel
@@ -34,7 +34,7 @@ def object_code(kernel: str | WideLoop | NarrowLoop, dtype: np.dtype) -> bytes:
     elif kernel == "tile":
         gemm.tile(builder, kind, *function.args)
     else:
-        named = vars(kernels) | vars(mailbox) | vars(sweep) | vars(nested)
+        named = vars(kernels) | vars(mailbox) | vars(sweep) | vars(nested) | vars(elimination)
         library = _call_numba(builder, named[kernel], dtype)
     builder.ret_void()
 

@@ -41,7 +41,7 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
 def primitive(returns: str) -> Callable[[Callable[..., Any]], Any]:
     """Turn `emit(builder, vector type, *arguments)`, which writes LLVM code, into a Numba function.
 
-    `returns` is "vector", "integer", "operand" or "nothing".
+    `returns` is "vector", "integer", "double", "operand" or "nothing".
     """
 
     def decorate(emit: Callable[..., Any]) -> Any:
@@ -54,6 +54,7 @@ def primitive(returns: str) -> Callable[[Callable[..., Any]], Any]:
             ]
             vector = VectorType(reals[0] if reals else types.float64)
             result = {"vector": vector, "integer": types.int64, "operand": OPERAND}
+            result["double"] = types.float64
 
             def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
                 return emit(builder, context.get_value_type(vector), *args)
@@ -189,6 +190,11 @@ def peek_byte(builder: Any, kind: Any, address: Any) -> Any:
 @primitive("nothing")
 def poke(builder: Any, kind: Any, table: Any, index: Any, value: Any) -> None:
     write_at(builder, offset(builder, table, index, 8), value)
+
+
+@primitive("double")
+def peek_double(builder: Any, kind: Any, table: Any, index: Any) -> Any:
+    return read_at(builder, ir.DoubleType(), offset(builder, table, index, 8))
 
 
 def find_operand(builder: Any, args: Any, frame: Any, index: Any) -> tuple[Any, Any]:

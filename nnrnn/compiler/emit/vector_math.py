@@ -291,6 +291,16 @@ def multiply(builder: Any, kind: Any, a: Any, b: Any) -> Any:
 
 
 @primitive("vector")
+def subtract(builder: Any, kind: Any, a: Any, b: Any) -> Any:
+    return builder.fsub(a, b, flags=["contract"])
+
+
+@primitive("vector")
+def divide(builder: Any, kind: Any, a: Any, b: Any) -> Any:
+    return builder.fdiv(a, b)
+
+
+@primitive("vector")
 def sum_lanes(builder: Any, kind: Any, vector: Any) -> Any:
     return across_lanes(builder, builder.fadd, vector)
 

@@ -25,7 +25,7 @@ INPUTS = frozenset({"stream", "carried", "context", "constant"})
 #: These combine elements into memory, so only a later loop can read them.
 REDUCTIONS = frozenset({"sum", "max", "scatter"})
 #: Values that lie in memory. Every other value is computed a vector at a time.
-IN_MEMORY = INPUTS | REDUCTIONS | {"product", "join", "view", "result", *LOOPS}
+IN_MEMORY = INPUTS | REDUCTIONS | {"product", "join", "view", "eliminate", "result", *LOOPS}
 _MOST_PIECES = 8  # each piece needs loops of its own
 _DEEPEST_SLICE = 40  # operations that a slice is pushed through; each slice repeats them
 
@@ -38,7 +38,8 @@ class Value:
         op: A name in `IN_MEMORY`, `"literal"`, `"lookup"`, or that of an element-wise function.
         accesses: Where a view reads its argument, or where a join or a reduction writes each one.
         payload: A literal's number, an input's number, the array of a constant or of a product,
-            how a scatter combines, or the `value` of a loop or of its result.
+            how a scatter combines, the form of an elimination, or
+            the `value` of a loop or of its result.
         cuts: After how many elements its strided views jump, so that a loop needs an outer axis.
         depth: The longest chain of element-wise operations from memory to it.
     """
@@ -125,6 +126,9 @@ class Vectors:
                 empty = _whole(self.literal(0, node.dtype))  # even that needs an address
                 inputs = [self.in_memory(arg or empty) for arg in args]
                 return _whole(self._value(node.op, inputs, node.size, node.dtype, (), node.value))
+            case "eliminate":
+                block, form = self.in_memory(args[0]), node.index[0].tolist()
+                return _whole(self._value(node.op, [block], node.size, node.dtype, (), form))
             case "take":
                 return self._take(args[0], node.index[0])
             case "place":

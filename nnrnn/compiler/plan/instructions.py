@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...trace import Sweep, TracedStep
+from ...trace.graph import SPARE_COLUMNS
 from ...trace.loops import InnerLoop
 from ...trace.unbatched import Unbatched, totals_in
 from ..layout import (
@@ -98,3 +99,12 @@ def copying(kernel: str, place: Place, other: Any, width: int | None = None) -> 
     return Call(
         kernel, place.buffer.itemsize, [place, other, place.buffer.size if width is None else width]
     )
+
+
+def elimination(result: Place, source: Place, rows: int, columns: int, pivoting: int) -> list[Call]:
+    count = result.buffer.size // (rows * columns)
+    arguments = [result, count, rows, columns, columns - SPARE_COLUMNS, pivoting]
+    return [
+        copying("copy", result, source),
+        Call("eliminate", 8, arguments, count * rows**2 * columns),
+    ]

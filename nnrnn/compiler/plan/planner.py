@@ -33,7 +33,7 @@ from ..layout import (
 )
 from ..lower.access import Access, nest
 from ..lower.vectors import IN_MEMORY, INPUTS, REDUCTIONS, Pieces, Value, Vectors, starts_of
-from .instructions import Call, Plan, copying
+from .instructions import Call, Plan, copying, elimination
 from .nested import call_loop
 from .wide_loop import LoopBuilder
 
@@ -193,8 +193,11 @@ class Planner:
         phase = max((self.ready.get(arg, 0) for arg in value.args), default=0)
         if value.op in ("stream", "carried"):
             self._read_input(value)
-        elif value.op in ("product", *LOOPS):
-            (self._product if value.op == "product" else self._loop)(value, phase | 1)
+        elif value.op in ("product", "eliminate", *LOOPS):
+            call = {"product": self._product, "eliminate": self._eliminate}.get(
+                value.op, self._loop
+            )
+            call(value, phase | 1)
             return (phase | 1) + 1
         elif value.op == "result":
             self.places[value] = self.results[value.args[0]][value.payload]
@@ -258,6 +261,12 @@ class Planner:
         count = value.args[0].width // depth
         arguments = [*operands, depth, width, 0, array, "tile", count]
         self.calls[phase].append(Call("product", size, arguments, count * depth * width))
+
+    def _eliminate(self, value: Value, phase: int) -> None:
+        self.places[value] = self.plan.allocate(value.width, value.dtype)
+        self.calls[phase] += elimination(
+            self._place(value), self._place(*value.args), *value.payload
+        )
 
     def _loop(self, value: Value, phase: int) -> None:
         inputs, is_backward = list(map(self._place, value.args)), value.op == "backward_loop"

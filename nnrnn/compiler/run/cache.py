@@ -25,9 +25,10 @@ from ..emit import target
 
 #: The modules that turn the description of a kernel into machine code.
 _GENERATOR = (
-    *("layout", "plan.narrow_loop", "plan.wide_loop", "emit.build", "emit.gemm", "emit.kernels"),
-    *("emit.mailbox", "emit.narrow_kernel", "emit.operations", "emit.sweep", "emit.target"),
-    *("emit.nested", "emit.vector", "emit.vector_math", "emit.wide_kernel"),
+    *("layout", "plan.narrow_loop", "plan.wide_loop", "emit.build", "emit.elimination"),
+    *("emit.gemm", "emit.kernels", "emit.mailbox", "emit.narrow_kernel", "emit.nested"),
+    *("emit.operations", "emit.sweep", "emit.target", "emit.vector", "emit.vector_math"),
+    "emit.wide_kernel",
 )
 # The functions that LLVM may call in the C library, if the processor has no instruction.
 _FROM_C = re.compile(

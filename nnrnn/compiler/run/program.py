@@ -85,10 +85,10 @@ class Program:
         self._narrow = functools.cache(partial(NarrowProgram, trace))
         forget_examples([*trace.weights, *totals, *graph.shared_values()])
 
-    @property
-    def has_loops(self) -> bool:
-        """Whether there is a loop inside the step. Such a step takes the wide layout."""
-        return bool(self._wide.inner)
+    @cached_property
+    def _can_unroll(self) -> bool:
+        """Whether the narrow layout has every node. Only the wide one calls other kernels."""
+        return not self._wide.calls("inner_loop", "eliminate")
 
     @cached_property
     def _unrolled(self) -> int:
@@ -113,7 +113,7 @@ class Program:
     def _plan(self, batch: int, length: int, records: int, masked: bool) -> _Batches:
         is_small = self._wide.cycles(batch, length, records, 1) < 2 * costs.CYCLES_FOR_A_THREAD
         threads = 1 if is_small else get_threads()
-        narrow = None if self.has_loops else self.choose(batch, length, records, threads)
+        narrow = self.choose(batch, length, records, threads) if self._can_unroll else None
         if narrow is None:
             launch = partial(
                 self._wide.launch,
@@ -166,7 +166,7 @@ class Program:
         return results, (batches, mask, saved, heap)
 
     def _heap(self) -> Heap | None:
-        return Heap(function_at(shared_kernel("release"))) if self.has_loops else None
+        return Heap(function_at(shared_kernel("release"))) if self._wide.inner else None
 
     def _check(self, failures: list[np.ndarray]) -> None:
         """Raise the error of the first check that failed, since it may have caused the others."""
@@ -206,7 +206,7 @@ class _InnerProgram(Program):
             rows: The most rows that it will be called with.
         """
         sweep, length = self._sweeps[number], _USUAL_LENGTH
-        if not self.has_loops and (narrow := self.choose(rows, length, rows * length, 1)):
+        if self._can_unroll and (narrow := self.choose(rows, length, rows * length, 1)):
             program = self._narrow(narrow.lanes, False)
             launch, saved = program.launch(number, narrow.lanes, length, 1), [program.saved_size, 0]
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from ..layout import (
     arrange,
 )
 from ..lower import costs
-from ..plan.instructions import Plan
+from ..plan.instructions import Call, Plan
 from ..plan.planner import Planner
 from ..plan.wide_loop import LoopBuilder
 from .cache import address_of
@@ -61,6 +62,11 @@ class WideProgram:
         for runner in self.runners:
             for loop, _, _ in runner.plan.loops:
                 runner.row_cycles += loop.rows * loop.length * self.inner[loop].row_cycles()
+
+    def calls(self, *kernels: str) -> bool:
+        """Whether any of these kernels is among its instructions."""
+        sections = (section for runner in self.runners for section in runner.plan.sections)
+        return any(isinstance(item, Call) and item.kernel in kernels for item in chain(*sections))
 
     def _parts(self, records: int, threads: int) -> int:
         return max(

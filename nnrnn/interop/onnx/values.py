@@ -103,6 +103,7 @@ def _trace(
 ) -> _Trace:
     """Trace on `count` rows. A sequence also gets an axis of length 1, at `axis`."""
     tracing, values = Tracing(dtype, count), leaves(inputs)
+    tracing.graph.has_kernels = False
     rows = [tracing.rows(value.stored_shape, value.stored_dtype) for value in values]
     is_sequence = values[0].is_sequence
 
