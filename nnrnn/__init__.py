@@ -7,6 +7,7 @@ from . import (
     datasets,
     dynamics,
     interop,
+    jitted,
     loop,
     models,
     nn,
@@ -23,6 +24,7 @@ from .autograd import abs as abs, max as max, min as min, sum as sum
 from .checkpoint import *
 from .compiler import *
 from .interop import *
+from .jitted import *
 from .loop import *
 from .models import *
 from .nn import *
@@ -36,6 +38,7 @@ _PACKAGES = (
     checkpoint,
     compiler,
     interop,
+    jitted,
     loop,
     models,
     nn,

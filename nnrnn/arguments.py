@@ -1,20 +1,36 @@
 """Checks and conversions for the arguments of public functions. Each error names its argument."""
 
+import functools
+from collections.abc import Callable
 from contextvars import ContextVar
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from .autograd import Array, Tensor, data_of
 from .autograd.gradients import StandIn
+from .autograd.modes import jit_trace
 from .autograd.operation import as_array
 from .autograd.tensor import wrap
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 #: While a layer calls a per-step function: the `(batch, time)` of the sequences that it passed.
 per_step_shape: ContextVar[tuple[int, ...] | None] = ContextVar("per_step_shape", default=None)
 
 _READY = np.ndarray, Tensor
+
+
+def on_values(function: F) -> F:
+    """Mark a function that reads the values in its arrays. `jit` repeats it at every call."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        trace = jit_trace.get()
+        return trace.on_values(function, args, kwargs) if trace else function(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
 
 
 def size(name: str, value: Any, least: int = 1) -> int:
@@ -92,6 +108,7 @@ def cast(name: str, value: Any, dtype: np.dtype) -> Array:
         return value.astype(dtype)
 
 
+@on_values
 def indices(name: str, value: Any, count: int) -> Array:
     """`value` as whole numbers from 0 to `count - 1`. A negative one never wraps around."""
     value = data_of(numbers(name, value))

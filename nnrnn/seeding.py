@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
@@ -37,9 +38,16 @@ def seeded(seed: int) -> Iterator[np.random.Generator]:
     Args:
         seed: The seed of that generator.
     """
-    token = _override.set(np.random.default_rng(seed))
-    try:
+    with using(np.random.default_rng(seed)):
         yield generator()
+
+
+@contextmanager
+def using(rng: Any) -> Iterator[None]:
+    """Draw from `rng` inside a `with` block."""
+    token = _override.set(rng)
+    try:
+        yield
     finally:
         _override.reset(token)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ContextDecorator, contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 #: Whether ops are recorded on the tape.
 grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)
@@ -18,6 +19,9 @@ replaying: ContextVar[bool] = ContextVar("replaying", default=False)
 
 #: True while the tape is walked a second time, with the guard against `0 * NaN`.
 guarding: ContextVar[bool] = ContextVar("guarding", default=False)
+
+#: While `jit` traces a function: its trace, to which walks, loops and checks on values report.
+jit_trace: ContextVar[Any] = ContextVar("jit_trace", default=None)
 
 
 class grad_mode(ContextDecorator):
@@ -50,7 +54,7 @@ def no_grad() -> grad_mode:
 
 
 @contextmanager
-def switched(mode: ContextVar[bool], value: bool = True) -> Iterator[None]:
+def switched(mode: ContextVar[Any], value: Any = True) -> Iterator[None]:
     """Set a switch inside a `with` block."""
     token = mode.set(value)
     try:

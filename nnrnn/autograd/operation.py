@@ -63,7 +63,7 @@ def op(rule: Rule | None = None, *, numpy: Any = None, built_in: bool = False) -
         return functools.partial(op, numpy=numpy, built_in=built_in)
     name, built_in = rule.__name__, built_in or numpy is not None
     takes_wanted = "wanted" in inspect.signature(rule).parameters
-    checked_rule = rule if built_in else functools.partial(_run_and_check, rule)
+    checked_rule = rule if built_in else functools.partial(run_and_check, rule)
 
     @functools.wraps(rule)
     def apply(*args: Any, **kwargs: Any) -> Any:
@@ -175,7 +175,7 @@ def as_array(value: Any) -> Any:
     return np.asarray(value)
 
 
-def _run_and_check(rule: Rule, /, *arrays: Any, **options: Any) -> ResultAndBackward:
+def run_and_check(rule: Rule, /, *arrays: Any, **options: Any) -> ResultAndBackward:
     """Run a user's rule, and see that what it returns has the right form."""
     returned, name = rule(*arrays, **options), rule.__name__
     if type(returned) is not tuple or len(returned) != 2 or not callable(returned[1]):

@@ -54,15 +54,19 @@ class Controls:
         A reset marks the first step after a boundary. Seen from the other end, the first step
         after that boundary is the unmasked step before it, so a plain flip would be off by one.
         """
-        mask, reset = self.mask, self.reset
-        if reset is not None:
-            rows, times = np.nonzero(np.ones_like(reset) if mask is None else mask)
-            ends_a_sequence = reset[rows[1:], times[1:]] & (rows[1:] == rows[:-1])
-            reset = np.zeros_like(reset)
-            reset[rows[:-1], -1 - times[:-1]] = ends_a_sequence
+        mask, reset = self.mask, None if self.reset is None else _flipped(self.reset, self.mask)
         return replace(self, mask=None if mask is None else mask[:, ::-1], reset=reset)
 
 
+@arguments.on_values
+def _flipped(reset: Array, mask: Array) -> np.ndarray:
+    rows, times = np.nonzero(np.ones_like(reset) if mask is None else mask)
+    flipped = np.zeros_like(reset)
+    flipped[rows[:-1], -1 - times[:-1]] = reset[rows[1:], times[1:]] & (rows[1:] == rows[:-1])
+    return flipped
+
+
+@arguments.on_values
 def mask_of(lengths: Any, batch: int, steps: int) -> np.ndarray:
     """The `(batch, steps)` mask that is True for the first `lengths[b]` steps of each row."""
     lengths = data_of(arguments.numbers("lengths", lengths))
@@ -77,6 +81,7 @@ def mask_of(lengths: Any, batch: int, steps: int) -> np.ndarray:
     return mask
 
 
+@arguments.on_values
 def _flags(name: str, flags: Any, shape: tuple[int, ...]) -> np.ndarray:
     flags = data_of(arguments.numbers(name, flags))
     if flags.shape not in (shape[:2], (*shape[:2], 1)):

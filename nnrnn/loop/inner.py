@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..autograd import Array, Backward, data_of, needs_grad
-from ..autograd.modes import grad_mode
+from ..autograd.modes import grad_mode, jit_trace
 from ..autograd.operation import attach
 from ..autograd.transforms.forward import Level, innermost
 from ..autograd.transforms.higher_order import gradients, variable
@@ -20,8 +20,9 @@ from .traced.inner import prepared
 
 
 def is_inner(inputs: Inputs, flags: Flags) -> bool:
-    """Whether any of a loop's arguments is a tracer."""
-    return any(isinstance(data_of(value), Tracer) for value in (*inputs.flat(), *flags[2:]))
+    """Whether any of a loop's arguments is a tracer of a step, as opposed to one of `jit`."""
+    values = [*inputs.flat(), *flags[2:]]
+    return any(isinstance(data_of(value), Tracer) for value in values) and not jit_trace.get()
 
 
 def run_inner(

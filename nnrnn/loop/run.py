@@ -1,13 +1,14 @@
 """A whole loop over time as one op on the tape. `scan` and `Recurrent` both end here."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..autograd import Array, Backward, data_of, needs_grad
-from ..autograd.modes import guarding
+from ..autograd.modes import guarding, jit_trace
 from ..autograd.operation import attach, snapshot
 from ..autograd.transforms.forward import innermost
 from ..blas import single_threaded
@@ -32,6 +33,9 @@ from .step import (
 from .traced.cache import Checked, checked, is_complex_step
 from .traced.compiled import snapshot_on_threads
 from .wrappers import like_rows, steered
+
+#: True while a jitted function runs without its program, for a derivative that must see into it.
+always_compiled: ContextVar[bool] = ContextVar("always_compiled", default=False)
 
 
 class Options(NamedTuple):
@@ -79,8 +83,8 @@ def run_loop(
     results, backward = (options.engine or _engine_for(loop, found, options))(loop)
     if wanted and not saves:
         backward = derivatives(results).backward
-    elif wanted and options.recompute and not options.compiled:  # the step will run again
-        backward = derivatives(results).if_unchanged(backward)
+    elif wanted and options.recompute and not (options.compiled or jit_trace.get()):
+        backward = derivatives(results).if_unchanged(backward)  # since the step will run again
     tensors = attach(
         step.name,
         sources if wanted else (),
@@ -94,8 +98,11 @@ def run_loop(
 
 
 def _engine_for(loop: Loop, found: Checked, options: Options) -> Engine:
+    if trace := jit_trace.get():
+        choose = partial(_engine_for, found=found, options=options._replace(compiled=True))
+        return trace.engine(loop, choose)  # type: ignore[no-any-return]
     engine: Engine = on_numpy
-    if options.compiled and not is_complex_step(loop):
+    if (options.compiled or always_compiled.get()) and not is_complex_step(loop):
         engine = found.compiled(loop)
         if loop.wanted and by_row.get() and options.recompute is None and not engine.has_loops:
             return partial(engine, by_row=True)

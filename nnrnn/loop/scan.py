@@ -142,7 +142,12 @@ class FunctionOfTrees:
         """The flat arguments, with all floats in one precision."""
         start = [] if reset_to is None else _matched(as_arrays("reset_to", reset_to), self.state)
         parts = [leaves(self.xs), leaves(self.state), leaves(self.context), start]
-        precision = precision_of(chain(*parts, self.named.values()))
+        precision = precision_of(
+            chain(
+                *parts,
+                [w for w in self.named.values() if not getattr(w, "is_python_number", False)],
+            )
+        )
         for name, value in self.weights.items():
             if type(value) in (float, complex):  # a Python number has no precision of its own
                 self.named[name] = np.asarray(value)

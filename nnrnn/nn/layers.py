@@ -7,6 +7,8 @@ import numpy as np
 
 from .. import arguments, blas
 from ..autograd import Array, ResultAndBackward, data_of, layer_norm, op, vjp, where
+from ..autograd.gradients import is_concrete
+from ..autograd.modes import jit_trace
 from ..autograd.ops.linear import as_rows
 from ..autograd.trees import bind, walk
 from ..seeding import dropout_mask, generator
@@ -61,7 +63,9 @@ class Linear(Module):
     def forward(self, x: Any) -> Any:
         """Map the last axis of `x` from `input_size` features to `output_size`."""
         x = arguments.features(self, x, self.input_size, self.weight.dtype)
-        on_arrays = isinstance(data_of(x), np.ndarray) and isinstance(self.weight, Parameter)
+        on_arrays = isinstance(self.weight, Parameter) and (
+            is_concrete(data_of(x)) or jit_trace.get()
+        )
         wakes_blas = x.size * self.output_size > 2**18  # see native.py
         if self.compiled and wakes_blas and on_arrays and x.dtype.kind == "f":
             weights = [self.weight] if self.bias is None else [self.weight, self.bias]

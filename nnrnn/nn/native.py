@@ -12,7 +12,6 @@ import numpy as np
 
 from ..autograd import Array, Op, ResultAndBackward, op
 from ..autograd.gradients import unbroadcast
-from ..autograd.modes import grad_enabled
 from ..autograd.ops.linear import as_rows
 from ..compiler import Program
 from ..trace import Sweep, TracedStep, Tracing
@@ -28,7 +27,6 @@ def natively(
     if not all(type(value) is np.ndarray for value in (x, *weights)):  # for a higher derivative
         return function.rule(x, *weights)
     shapes = tuple(weight.shape for weight in weights)
-    wanted = [flag and grad_enabled.get() for flag in wanted]
     program = _trace(function.rule, x.dtype, x.shape[-1], shapes, tuple(wanted))
     shape, count = x.shape, len(as_rows(x))
     length = -(-count // _SEQUENCES)

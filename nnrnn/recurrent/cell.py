@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import arguments
 from ..autograd import Array, Tensor, data_of
-from ..autograd.modes import complex_step, grad_enabled
+from ..autograd.modes import complex_step, grad_enabled, jit_trace
 from ..autograd.trees import leaves, map_leaves, named_leaves, walk
 from ..loop.run import Options, run_loop
 from ..loop.scan import as_arrays
@@ -147,8 +147,8 @@ class Cell(Module):
         x = arguments.numbers("x", x)
         if arguments.per_step_shape.get():
             raise arguments.hidden_recurrence(type(self).__name__)
-        is_native = self.compiled and not grad_enabled.get() and isinstance(data_of(x), np.ndarray)
-        if is_native and x.shape[1:] == (self.input_size,):
+        is_native = self.compiled and (isinstance(data_of(x), np.ndarray) or jit_trace.get())
+        if is_native and not grad_enabled.get() and x.shape[1:] == (self.input_size,):
             flags, first = Flags(len(x), 1), tuple(self.state_sizes)[:1]
             step, inputs = as_loop(self, data_of(x)[:, None], state, flags, self, first, context)
             return State(step.parts, run_loop(step.as_step(), inputs, flags, Options(True))[1])

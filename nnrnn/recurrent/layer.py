@@ -187,10 +187,11 @@ def _context_names(part: Any, seen: set[int]) -> set[str]:
     return names
 
 
+@arguments.on_values
 def _real_step(x: Array, mask: Array) -> Array:
     """The first unmasked step. In a trace, where rows cannot mix, each row has its own."""
     if not (isinstance(x, Tracer) or isinstance(mask, Tracer)):
-        return x[tuple(np.argwhere(mask)[0])] if mask.any() else 0
+        return x[tuple(np.argwhere(mask)[0])] if mask.any() else np.zeros_like(x, shape=x.shape[2:])
     is_first = mask & (np.cumsum(mask, axis=1) == 1)
     return _filled(x, is_first, 0).sum(axis=1, keepdims=True).astype(x.dtype)
 

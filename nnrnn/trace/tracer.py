@@ -142,6 +142,9 @@ class Tracer(StandIn, NDArrayOperatorsMixin):
             return self
         return self.call(np.reshape, (self, shape), options)
 
+    def clip(self, min: Any = None, max: Any = None) -> Any:
+        return np.clip(self, min, max)
+
     def transpose(self, *axes: Any) -> Any:
         return self.call(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
 

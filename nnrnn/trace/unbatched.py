@@ -164,7 +164,7 @@ def _result_of(recipe: Recipe) -> Any:
     else:
         result = Unbatched(example, recipe)
     for part in leaves(result):
-        if part.guards is not None and not part.summed and not _has_fixed_shape(recipe):
+        if part.guards is not None and not part.summed and not has_fixed_shape(recipe):
             part.guards.append(part)
     return result
 
@@ -173,12 +173,15 @@ def _copy_of_constant(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def _has_fixed_shape(recipe: Recipe) -> bool:
+def has_fixed_shape(recipe: Recipe) -> bool:
+    """Whether it is certain that no value can change the shape of a call's result."""
     function, args, kwargs = recipe
     if isinstance(function, np.ufunc) or (function is np.where and len(args) == 3):
         return True
-    others_vary = any(isinstance(value, Unbatched) for value in leaves((args[1:], kwargs)))
-    return not others_vary and (function is operator.getitem or function in _FIXED_SHAPE)
+    others = [value for value in leaves((args[1:], kwargs)) if isinstance(value, Tracer)]
+    if function is operator.getitem:
+        return not any(index.dtype == bool for index in others)
+    return not others and function in _FIXED_SHAPE
 
 
 def _sources(recipe: Recipe | None) -> list[Unbatched]:

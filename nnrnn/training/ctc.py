@@ -60,7 +60,7 @@ def ctc_loss(
     mask = mask_of(lengths, batch, steps)
     labels, counts = _checked_labels(labels, label_lengths, mask.sum(axis=1), classes, blank)
 
-    log_p = log_softmax(logits if mask.all() else where(mask[..., None], logits, 0.0))
+    log_p = log_softmax(where(mask[..., None], logits, 0.0))
     rows = np.arange(batch)
     by_class = log_p.swapaxes(1, 2).reshape(batch * classes, steps)
     emissions = by_class[rows[:, None] * classes + labels].swapaxes(1, 2)
@@ -89,6 +89,7 @@ def _step(x: tuple[Array, Array], state: tuple[Array, Array], repeats: Array) ->
     return None, (on_either + log_p_blank, np.logaddexp(on_label, entering) + log_p_label)
 
 
+@arguments.on_values
 def _checked_labels(
     labels: Any, label_lengths: Any, lengths: Array, classes: int, blank: int
 ) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arguments import numbers
+from ..arguments import numbers, on_values
 from ..autograd import Array, data_of
 from ..autograd.trees import leaves, map_leaves, members, named_leaves, rebuild
 from ..loop.controls import mask_of
@@ -39,6 +39,7 @@ def pad(sequences: Iterable[Any], value: float = 0) -> tuple[Array, Array]:
     return ragged.padded(np.arange(len(ragged)), ragged.lengths.max(), value), ragged.lengths
 
 
+@on_values
 def checked_weights(name: str, value: Any, keep: Array = None) -> Array:
     """`value` as finite floats from 0 up. A weight for each step is 0 outside `keep`."""
     weights = np.asarray(numbers(name, value), float)

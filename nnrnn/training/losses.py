@@ -108,7 +108,7 @@ def cross_entropy(
         if weight.shape != (classes,):
             raise ValueError(f"weight has shape {weight.shape}, but there are {classes} classes")
         target = target * weight.astype(dtype)
-        count = None if soft else float(weight[labels if keep is None else labels[keep]].sum())
+        count = None if soft else _weight_of(labels, weight, keep)
     rule = loss_rules.soft_cross_entropy
     return _apply(rule, logits, target, keep, shape, reduction, sample_weight, count)
 
@@ -185,11 +185,18 @@ def _apply(
     return reduce(losses, sample_weight, keep, divisor)
 
 
+@arguments.on_values
+def _weight_of(labels: Array, weight: Array, keep: Array) -> float:
+    return float(weight[labels if keep is None else labels[keep]].sum())
+
+
+@arguments.on_values
 def count_of(shape: tuple[int, ...], keep: Array) -> int:
     """How many elements of an array of `shape` lie at the steps in `keep`."""
     return math.prod(shape) if keep is None else int(keep.sum()) * math.prod(shape[2:])
 
 
+@arguments.on_values
 def divisor_for(reduction: str, count: float) -> float | None:
     """What the sum of the losses is divided by, or None if they are not summed."""
     if reduction == "mean":
@@ -279,6 +286,7 @@ def _hint(output: Array, target: Array) -> str:
     return ""
 
 
+@arguments.on_values
 def _check_probabilities(target: Any, keep: Array, sums: bool) -> None:
     """Refuse targets that are no probabilities, with slack for rounding and finite differences."""
     if not isinstance(target := data_of(target), np.ndarray):  # a tracer has no values

@@ -18,7 +18,7 @@ import numpy as np
 
 from .. import hooks
 from ..gradients import Array, is_concrete
-from ..modes import grad_enabled, grad_mode
+from ..modes import grad_enabled, grad_mode, jit_trace
 from ..operation import as_array, results_of, snapshot
 from ..sparse import Sparse
 from ..tape import Node
@@ -29,7 +29,7 @@ from .higher_order import NoSuchDerivative, dead_end, gradients, on_tensors, rep
 
 #: The calls of `jvp` that are running, the innermost last. A function may hand work to other
 #: threads, so they all share this list.
-_levels: list[Level] = []
+levels: list[Level] = []
 
 
 def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
@@ -125,7 +125,9 @@ def differentiable(result: Tensor) -> Any:
 
 def _own(value: Any) -> Array:
     value = data_of(value)
-    return np.array(value) if is_concrete(value) else value
+    if is_concrete(value):
+        return np.array(value)
+    return trace.own(value) if (trace := jit_trace.get()) else value
 
 
 class Level:
@@ -142,13 +144,13 @@ class Level:
         self.duals: dict[Tensor, tuple[Any, Any]] = {}  # each tensor's primal value and tangent
 
     def __enter__(self) -> Level:
-        _levels.append(self)
+        levels.append(self)
         hooks.after_op.append(self._push_forward)
         return self
 
     def __exit__(self, *exception: object) -> None:
         hooks.after_op.remove(self._push_forward)
-        _levels.remove(self)
+        levels.remove(self)
         for tensor, (primal, _) in self.duals.items():  # it may be used after this call has ended
             share_tangent(primal, tensor)
         self.duals = {}
@@ -202,12 +204,12 @@ class Level:
 def innermost(values: Iterable[Any]) -> Level | None:
     """The newest level at which any of `values` has a tangent."""
     tensors = [value for value in values if needs_grad(value)]
-    return next((lv for lv in _levels[::-1] if any(t in lv.duals for t in tensors)), None)
+    return next((lv for lv in levels[::-1] if any(t in lv.duals for t in tensors)), None)
 
 
 def share_tangent(source: Any, tensor: Tensor) -> None:
     """Give `tensor` the tangent of `source`, which has the same values, if that has one."""
-    for level in _levels[::-1]:
+    for level in levels[::-1]:
         if isinstance(source, Tensor) and source in level.duals:
             level.duals[tensor] = level.duals[source]
 

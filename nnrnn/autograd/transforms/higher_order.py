@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..gradients import Array, is_concrete
-from ..modes import grad_mode, replaying, switched
+from ..modes import grad_mode, jit_trace, replaying, switched
 from ..operation import ResultAndBackward, attach, op, snapshot
 from ..sparse import Sparse, SparseSum
 from ..tape import Backward, Node, Seeds, history, numbers, walk
@@ -50,6 +50,8 @@ def gradients(
         if record:
             on_tape = functools.partial(_recorded_backward, needed={*path, *inputs})
             grads = walk(seeds, path, inputs, on_tape, by_row=by_row, sparse_sum=_RecordedSum)
+        elif trace := jit_trace.get():
+            grads = trace.walk([(y, data_of(dy)) for y, dy in seeds], path, inputs, by_row=by_row)
         else:
             seeds = [(tensor, data_of(grad)) for tensor, grad in seeds]
             # Tracers cannot be searched for NaN afterwards, so they are guarded from the start.
@@ -165,12 +167,12 @@ def replay(node: Node, wanted: Sequence[bool]) -> Backward:
             options["wanted"] = wanted
         results, backward = node.rule(*args, **options)
         is_built_in = node.op and node.op.built_in
-        if not is_built_in and not all(map(_agree, leaves(results), node.results)):
+        if not is_built_in and not all(map(agree, leaves(results), node.results)):
             raise ValueError("it gave another result the second time. Pass in any random numbers")
     return backward  # type: ignore[no-any-return]
 
 
-def _agree(again: Any, first: Array) -> bool:
+def agree(again: Any, first: Array) -> bool:
     """Whether a rule gave the same result both times, up to rounding."""
     if not (is_concrete(again := data_of(again)) and is_concrete(first)):
         return True

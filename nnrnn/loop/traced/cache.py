@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ...autograd.modes import complex_step, grad_enabled, grad_mode, switched
+from ...autograd.modes import complex_step, grad_enabled, grad_mode, jit_trace, switched
 from ...trace import CellRuleError
 from ...trace.recording import Contents, Interrupted, Recording, Run, Tree, note
 from ...trace.unbatched import forget_examples, replay
@@ -46,7 +46,7 @@ class Checked:
         self._outline = loop.step.key or (calls and [name[0] for name in calls])
         self._context = [part.shape[1:] for part in loop.inputs.context]
         self._engines: dict[Hashable, CompiledEngine] = {}
-        self._guards = None
+        self._guards, self.has_guards = None, bool(traced and traced.guards)
         if traced and traced.guards:
             self._guards = replay(traced.guards, traced.weights)
             self._shapes = [guard.shape for guard in traced.guards]
@@ -104,6 +104,8 @@ def checked(loop: Loop, quiet: bool) -> tuple[Loop, Checked]:
     Raises:
         CellRuleError: If the step breaks one of the four rules.
     """
+    if trace := jit_trace.get():  # which calls this function again, on real arrays
+        return trace.checked(loop)  # type: ignore[no-any-return]
     if is_complex_step(loop):
         return _checked_as_real(loop, quiet)
     signature = _signature(loop)

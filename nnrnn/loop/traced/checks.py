@@ -235,21 +235,22 @@ def differs_each_time() -> NoReturn:
     )
 
 
+def shared_generators() -> Any:
+    """A value that changes with every draw from `np.random` or `random`."""
+    legacy = np.random.get_state(legacy=False)["state"]  # noqa: NPY002
+    return legacy["pos"], legacy["key"][0], random.getstate()
+
+
 @contextmanager
 def no_random_numbers() -> Iterator[None]:
     """Refuse a step that draws from one of the shared generators inside a `with` block."""
-
-    def generators() -> Any:
-        legacy = np.random.get_state(legacy=False)["state"]  # noqa: NPY002
-        ours = str(generator().bit_generator.state)
-        return ours, legacy["pos"], legacy["key"][0], random.getstate()
-
     with seeded(0):  # a generator of this thread's own
-        before = generators()
+        before = str(generator().bit_generator.state), shared_generators()
         try:
             yield
         finally:
-            if generators() != before:  # which is the cause of any other error too
+            # A draw is the cause of any other error too.
+            if (str(generator().bit_generator.state), shared_generators()) != before:
                 differs_each_time()
 
 

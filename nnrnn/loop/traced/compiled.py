@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ... import compiler
+from ...arguments import on_values
 from ...autograd import Array, Backward, Tensor, data_of
 from ...autograd.modes import guarding, switched
 from ...autograd.operation import snapshot
@@ -44,27 +45,34 @@ class CompiledEngine:
         self.has_loops = any(n.op in LOOPS for n in nodes_of([*forward.updated, *forward.emitted]))
         self._loops: dict[Hashable, NativeLoop] = {}
 
-    def __call__(
-        self, loop: Loop, by_row: bool = False, guarded: bool = False
-    ) -> tuple[list[Array], Backward]:
+    def __call__(self, loop: Loop, by_row: bool = False) -> tuple[list[Array], Backward]:
         """Run `loop`. With `by_row`, the weights' gradients are not summed over the rows."""
-        kind = loop.wanted is None, by_row, guarded
-        if (native := self._loops.get(kind)) is None:
-            if isinstance(traced := self._guarded if guarded else self._plain, str):
-                raise CompileError(traced)
-            trace, given = traced if loop.wanted else (traced[0]._replace(backward=None), [])
-            program = (compiler.ProgramByRow if by_row else compiler.Program)(
-                trace, self._may_unroll
-            )
-            native = self._loops[kind] = NativeLoop(loop, program, trace.graph.dtype, given)
-        results, plain_backward = native.run(loop)
+        results, plain_backward = self.native(loop, by_row).run(loop)
 
         def backward(*upstream: Array) -> Any:
-            if guarding.get() and not guarded:  # the tape has found a NaN, and is walking again
-                return self(loop, by_row, guarded=True)[1](*upstream)
+            if guarding.get():  # the tape has found a NaN, and is walking again
+                return self.native(loop, by_row, guarded=True).run(loop)[1](*upstream)
             return plain_backward(*upstream)
 
         return results, backward
+
+    def native(self, loop: Loop, by_row: bool = False, guarded: bool = False) -> "NativeLoop":
+        """The program for one use of the step. It is made when it is first needed."""
+        kind = loop.wanted is None, by_row, guarded
+        if kind not in self._loops:
+            if isinstance(traced := self._guarded if guarded else self._plain, str):
+                raise CompileError(traced)
+            trace, given = traced if loop.wanted else (traced[0]._replace(backward=None), [])
+            make = compiler.ProgramByRow if by_row else compiler.Program
+            program = make(trace, self._may_unroll)
+            self._loops[kind] = NativeLoop(loop, program, trace.graph.dtype, given)
+        return self._loops[kind]
+
+
+def launched(program: compiler.Program, *arguments: Any) -> tuple[list[Array], Backward]:
+    """Run a program's forward sweep, and return its results and its backward sweep."""
+    results, call = program.forward(*arguments)
+    return results, partial(program.backward, call)
 
 
 def _traced(loop: Loop, guarded: bool) -> tuple[TracedStep, list[bool]]:
@@ -128,25 +136,27 @@ class NativeLoop:
             if not given[len(inputs.x) + i]:  # an integer state hands its upstream zeros on
                 self._picks[len(inputs.x) + i] = sum(given) + len(outputs) + i
 
-    def run(self, loop: Loop) -> tuple[list[Array], Backward]:
+    def run(
+        self, loop: Loop, launch: Callable[..., Any] = launched
+    ) -> tuple[list[Array], Backward]:
         """The outputs and the final state in a list, and the backward pass."""
         (x, state, context, start, weights), (batch, length, mask, *flags) = loop.inputs, loop.flags
         context += start
         if not self._is_direct:
             x = self._flat((*x, *(stream for stream in flags if stream is not None)), 2)
             state, context = self._flat(state), self._flat(context)
-        results, call = self._program.forward(x + state + context + weights, batch, length, mask)
+        results, sweep = launch(self._program, x + state + context + weights, batch, length, mask)
         if not self._is_direct:
             results = _restored(results, self._result_rows)
-        return results, partial(self._backward, call, x, context + weights)
+        return results, partial(self._backward, sweep, x, context + weights)
 
-    def _backward(self, call: Any, x: Arrays, constants: Arrays, *upstream: Array) -> list[Array]:
+    def _backward(self, sweep: Any, x: Arrays, constants: Arrays, *upstream: Array) -> list[Array]:
         given = upstream
         if not self._is_direct:
             dy, dstate = upstream[: self._output_count], upstream[self._output_count :]
             given = self._flat(floats_among(dy), 2) + self._flat(floats_among(dstate))
         # In place of the first state, the backward sweep reads the gradients that it is given.
-        grads = self._program.backward(call, x + given + constants)
+        grads: list[Array] = sweep(x + given + constants)
         if not self._is_direct:
             grads[:] = _restored(grads, self._gradient_rows)
         grads += (*upstream, None)
@@ -162,7 +172,7 @@ class NativeLoop:
             elif array.dtype.kind == "c":
                 parts += array.real, array.imag
             else:
-                parts.append(np.asarray(array, compiler.stored_as(array.dtype, self._real)))
+                parts.append(array.astype(compiler.stored_as(array.dtype, self._real), copy=False))
         return tuple(parts)
 
 
@@ -170,11 +180,19 @@ def _restored(parts: list[Array], kinds: list[Any]) -> list[Array]:
     """The inverse of `NativeLoop._flat`. Any parts beyond `kinds` are handed on as they are."""
     remaining, arrays = iter(parts), []
     for leading, shape, dtype in kinds:
-        array = next(remaining).astype(dtype, copy=False)
+        array = next(remaining)
         if dtype.kind == "c":
-            array.imag = next(remaining)
+            array = _joined(array, next(remaining))
+        array = array.astype(dtype, copy=False)
         arrays.append(array.reshape(array.shape[:leading] + shape))
     return [*arrays, *remaining]
+
+
+@on_values
+def _joined(real: Array, imaginary: Array) -> Array:
+    array = real.astype(np.promote_types(real.dtype, np.complex64))
+    array.imag = imaginary
+    return array
 
 
 def snapshot_on_threads(value: Any) -> Array:
