@@ -30,15 +30,16 @@ def operand_type(value: Any) -> Any:
 
 
 def in_precision(dtype: np.dtype, *args: Any) -> np.dtype:
-    """NumPy's `dtype`, unless only Python's floats made it wider than the step's precision.
+    """The dtype in which to compute a result that NumPy would give in `dtype`.
 
-    So `1.0 * mask` is float32 in a float32 step, but a timestamp minus `1.7e9` is float64.
+    They differ in two cases. Half precision is computed in single, and floats that come only from
+    booleans and Python's numbers, such as `1.0 * mask`, have the step's precision.
     """
     if dtype.kind != "f":
         return dtype
-    arrays = [operand_type(arg) for arg in args if type(arg) not in (int, float)]
-    widest = np.result_type(first_batched(args).graph.dtype, *arrays)
-    return min(max(dtype, np.dtype(np.float32)), widest)
+    if all(type(arg) in (int, float) or operand_type(arg) == BOOL for arg in args):
+        return first_batched(args).graph.dtype
+    return max(dtype, np.dtype(np.float32))
 
 
 def common_type(*args: Any) -> np.dtype:

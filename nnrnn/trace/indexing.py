@@ -175,9 +175,7 @@ def _getitem(x: Any, index: Any) -> Any:
     if isinstance(x, Batched):
         table = x.node
     else:
-        table = order.graph.constant(
-            x.astype(in_precision(x.dtype, x, order.targets())).reshape(-1)
-        )
+        table = order.graph.constant(x.astype(in_precision(x.dtype, x)).reshape(-1))
     if offset is None:
         return order.write(order.graph.take(table, base))
     return order.write(order.graph.lookup(table, offset, base, choices))
@@ -218,6 +216,7 @@ def _added(x: Any, index: Any, values: Any) -> Any:
 def _is_last(x: Any, index: Any) -> Any:
     """Two picks are the same element if they have the same base and the same offset."""
     order, base, offset, _ = _pick(_dense(_in_rows(x, index)), index)
+    assert offset is not None  # only a traced index brings this call here
     graph, pairs = order.graph, np.nonzero(np.triu(base[:, None] == base, 1))
     same = graph.apply("equal", [graph.take(offset, side) for side in pairs], BOOL)
     return ~order.write(graph.reduce("max", same, pairs[0], order.size))

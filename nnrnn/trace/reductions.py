@@ -103,8 +103,11 @@ def _cumsum(x: Any, axis: int | None = None) -> Any:
 def _matmul(a: Any, b: Any) -> Any:
     dtype = in_precision(common_type(a, b), a, b)
     precision = (a if isinstance(a, Batched) else b).graph.dtype
-    if precision in map(operand_type, (a, b)) and min(np.ndim(a), np.ndim(b)) > 1:
-        dtype = precision  # rounding the other factor errs no more than this one's rounding did
+    by_vector = any(np.ndim(side) == 1 for side in (a, b) if not isinstance(side, Batched))
+    if precision in map(operand_type, (a, b)) and not by_vector:
+        # Matrix products are fast only in the step's precision. One factor has been rounded to
+        # that already, so rounding the other adds an error of the same size.
+        dtype = precision
     a, b = (
         (side if isinstance(side, Batched) else as_unbatched(side)).astype(dtype) for side in (a, b)
     )

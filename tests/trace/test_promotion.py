@@ -31,6 +31,7 @@ def test_timestamps_and_dates_keep_their_digits_beside_float32():
             (t - 1.7e9) * x,
             t * x - 1700000001,
             t / 60 % 60,
+            (t % 100).astype(np.int16) + 1.7e9 - t,
             np.sin(t * 0.01),
             np.where(x > 0, t, 0.5) - 1.7e9,
             np.stack([t, x], -1)[:, 0] - 1.7e9,

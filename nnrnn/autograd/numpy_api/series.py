@@ -43,7 +43,7 @@ def kept_by(mode: str, a: Array, v: Array) -> slice:
 
 
 @implements(np.correlate)
-def _correlate(a: Any, v: Any, mode: str = "valid") -> Any:
+def _correlate(a: Any, v: Any, mode: Any = "valid") -> Any:
     a, v = operand(a), conj(operand(v))
     if a.size < v.size:  # NumPy swaps them, and so centres the mode "same" the other way
         return np.convolve(np.flip(a), v, mode)[::-1]

@@ -54,8 +54,8 @@ def eliminate(block: Array) -> list[Round]:
     A singular matrix seldom gives a pivot of exactly zero. So a pivot also counts as zero if it is
     smaller than the rounding error of the subtractions that gave it.
     """
-    eps, rounds = float(np.finfo(block.dtype).eps), []
-    subtracted = np.zeros_like(np.real(block))
+    rounds: list[Round] = []
+    eps, subtracted = float(np.finfo(block.dtype).eps), np.zeros_like(np.real(block))
     while True:
         choice = _largest_row(block[..., :1])
         row, others = exchange(block, choice)
