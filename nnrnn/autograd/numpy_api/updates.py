@@ -8,7 +8,7 @@ import numpy as np
 from ..gradients import Array, is_concrete
 from ..operation import ResultAndBackward, op, snapshot
 from ..ops.operands import converted, operand
-from ..tensor import data_of
+from ..tensor import data_of, needs_grad
 from ..trees import leaves
 
 
@@ -71,7 +71,12 @@ def _index_part(part: Any) -> Any:
 
 
 def _updated(update: Any, x: Any, index: tuple[Any, ...], values: Any) -> Any:
-    values = converted(operand(values), x.dtype)
+    if needs_grad(values := operand(values)) and x.dtype.kind not in "fc":
+        raise TypeError(
+            f"nnrnn.at would lose the gradient of values in an array of {x.dtype}. "
+            "Convert that array with .astype(float)."
+        )
+    values = converted(values, x.dtype)
     arrays = [k for k, part in enumerate(index) if np.ndim(part) or _is_traced_mask(part)]
     if not any(_is_traced_mask(index[k]) for k in arrays):
         return update(x, index, values)

@@ -142,7 +142,7 @@ def _eigh(a: Array, *, triangle: Any) -> ResultAndBackward:
 
 
 def _phase_turns(turns: Array, elements: Array) -> Array:
-    """What it adds to `turns` that these elements, one of each eigenvector, have to stay real."""
+    """The further turns that keep `elements`, one from each eigenvector, real."""
     has_phase = abs(elements) > np.finfo(elements.dtype).eps ** 0.5
     rates = imag(np.diagonal(turns, 0, -2, -1)) / np.where(has_phase, elements, np.inf)
     return rates[..., None, :] * elements[..., :, None] * -1j
@@ -151,9 +151,10 @@ def _phase_turns(turns: Array, elements: Array) -> Array:
 def _gaps(values: Array, read: Array) -> Array:
     """The differences between eigenvalues, and infinity where two are equal up to rounding."""
     gaps, size = values[..., None, :] - values[..., :, None], values.shape[-1]
-    rounding = 4 * size**0.5 * float(np.finfo(values.dtype).eps)
-    largest = abs(data_of(values)).max(axis=-1, initial=0)[..., None, None]
-    equal = abs(data_of(gaps)) <= rounding * largest
+    # NumPy finds them in double precision, each with an error set by the largest, and rounds them.
+    sizes = abs(data_of(values))[..., None]
+    error = size**0.5 * np.finfo(float).eps * sizes.max(axis=-2, keepdims=True, initial=0)
+    equal = abs(data_of(gaps)) <= 4 * (error + np.finfo(values.dtype).eps * sizes)
     undefined = equal & read & ~np.eye(size, dtype=bool)
     if _known_anywhere(undefined):
         raise NoSuchDerivative(

@@ -118,7 +118,7 @@ def _trigamma(x: Array) -> Array:
 
 def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     """The sum of `coefficients[k] * x**k`, by Horner's rule."""
-    total = coefficients[-1]
+    total: Array = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + coefficient
     return total

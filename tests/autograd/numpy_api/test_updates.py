@@ -117,6 +117,11 @@ def test_a_later_write_to_the_index_changes_nothing():
     assert_array_equal(x.grad, [0, 3])
 
 
+def test_an_array_of_integers_takes_no_value_that_needs_a_gradient():
+    with pytest.raises(TypeError, match="lose the gradient"):
+        at([0, 0], 1).set(Tensor(0.5, requires_grad=True))
+
+
 def test_what_is_overwritten_leaves_no_trace():
     x = Tensor([np.nan, np.inf, 1.0], requires_grad=True)
     y = at(x, [0, 1, 1]).set([-np.inf, np.nan, 2])

@@ -78,6 +78,8 @@ DIRECTION = np.array([[1.0, 2, 0], [2, -1, 3], [0, 3, 2]])
 @pytest.mark.parametrize("a", [4 * np.eye(3), with_eigenvalues(2, 2, 5)], ids=["exact", "rounded"])
 def test_what_needs_the_eigenvectors_of_a_repeated_eigenvalue_is_refused(a):
     with pytest.raises(TypeError, match="repeated eigenvalue"):
+        root(Tensor(a.astype(np.float32), requires_grad=True)).sum().backward()
+    with pytest.raises(TypeError, match="repeated eigenvalue"):
         derivatives(lambda t: root(a + t * DIRECTION), 1)
     with pytest.raises(TypeError, match="repeated eigenvalue"):
         nnrnn.jvp(root, (a,), (DIRECTION,))
@@ -97,6 +99,12 @@ def test_the_rest_of_such_a_matrix_has_its_derivatives():
         expected = (up - down) / 2e-4, (up - 2 * here + down) / 1e-8
         assert_allclose(derivatives(function, order), expected[:order], 1e-5)
     assert_allclose(nnrnn.jvp(np.linalg.eigvalsh, (a,), (np.eye(3),))[1], 1)
+
+
+def test_small_eigenvalues_in_single_precision_are_not_taken_for_equal():
+    a = Tensor(np.diag(np.float32([1e-8, 4e-8, 1])), requires_grad=True)
+    root(a)[1, 0].backward()
+    assert_allclose(a.grad[1, 0], 1 / (1e-4 + 2e-4), 1e-5)
 
 
 LENGTHS = {
