@@ -44,6 +44,7 @@ def run_inner(
 
     if wanted and has_tape and innermost(values) is not None:
         return derivatives.with_tangents(inputs)
+    results: Sequence[Any]
     results, backward = engine(loop)
     if has_tape:
         rule, arrays = derivatives.rule, loop.inputs.flat()

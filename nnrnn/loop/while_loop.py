@@ -140,6 +140,12 @@ def _on_numpy(step: Step, inputs: Inputs, max_steps: int) -> list[Any]:
             break
         if taken == max_steps:
             raise Unfinished(int(rows[0]), max_steps, batch)
-        state = tuple(in_precision(a, precision) for a in step.rule(model, (), state, context)[0])
+        new = (in_precision(part, precision) for part in step.rule(model, (), state, context)[0])
+        state = tuple(map(_no_narrower, new, state))
     order, *final = map(np.concatenate, zip(*finished, strict=True))
     return [part[np.argsort(order)] for part in final]
+
+
+def _no_narrower(new: Any, old: Any) -> Any:
+    """A part of the state stays a float, say, even if a step sets it to whole numbers."""
+    return new if new.dtype == old.dtype else new.astype(np.promote_types(new.dtype, old.dtype))

@@ -33,7 +33,8 @@ def _if_large(function: Any) -> Callable[[Any], Any]:
     def register(trace: Any) -> Any:
         @functools.wraps(trace)
         def choose(a: Any, *args: Any, **kwargs: Any) -> Any:
-            return (trace if _is_large(a) else expansion_of(function))(a, *args, **kwargs)
+            chosen: Any = trace if _is_large(a) else expansion_of(function)
+            return chosen(a, *args, **kwargs)
 
         REAL_CALLS[function] = choose
         return trace
@@ -47,7 +48,7 @@ def _eliminated(a: Any, b: Any = None, pivoting: bool = True) -> tuple[Any, Any,
     parts = [a, *([] if b is None else [b]), np.zeros((size, SPARE_COLUMNS))]
     leading = np.broadcast_shapes(*(part.shape[:-2] for part in parts))
     parts = [np.broadcast_to(p.astype(np.float64), (*leading, *p.shape[-2:])) for p in parts]
-    block = np.concatenate(parts, -1)
+    block: Any = np.concatenate(parts, -1)
     order = Order(a.graph, block.owners)
     block = order.write(a.graph.eliminate(order.read(block), size, block.shape[-1], pivoting))
     return block[..., :size], block[..., size:-SPARE_COLUMNS], block[..., -1]

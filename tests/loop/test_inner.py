@@ -102,6 +102,21 @@ def test_forward_mode_and_second_derivatives(scan, step):
 
 
 @pytest.mark.slow
+def test_a_branch_that_an_inner_step_does_not_take_adds_no_nan(scan):
+    def step(x, h):
+        return nnrnn.scan(lambda x, h: (h, h + np.where(x > 0, np.sqrt(x), x)), x, h)
+
+    x = leaf(normal(2, 3, 4))
+    with np.errstate(invalid="ignore"):
+        total = scan(step, x, np.zeros(2))[1].sum()
+        (slope,) = nnrnn.grad(total, [x], create_graph=True)
+        total.backward(retain_graph=True)
+        expected = [np.where(x.data > 0, 0.5 * x.data**-0.5, 1)] * 2
+        expected.append(np.where(x.data > 0, -0.25 * x.data**-1.5, 0))
+        assert_same([x.grad, slope, *nnrnn.grad(slope.sum(), [x])], expected)
+
+
+@pytest.mark.slow
 def test_a_float64_constant_does_not_widen_an_inner_loop(scan):
     arrays = arguments(np.float32)
     single, double = list(map(leaf, arrays)), [leaf(a.astype(float)) for a in arrays]
@@ -221,6 +236,26 @@ def test_a_change_to_the_inner_step_is_seen(scan, as_tensor):
     for gain, steps in (1.0, 2), (5.0, 2), (5.0, 3):
         final = scan(step, np.ones((2, 1)), leaf(np.zeros(2)) if as_tensor else np.zeros(2))[1]
         np.testing.assert_array_equal(nnrnn.autograd.data_of(final), gain * steps)
+
+
+@pytest.mark.slow
+def test_a_change_to_what_an_inner_layer_outputs_is_seen(scan):
+    cell, x = nnrnn.LSTMCell(1, 2).astype(np.float64), normal(2, 1, 3, 1)
+    for name in "hc":
+        layer = nnrnn.Recurrent(cell, outputs=[name])
+        y, _ = scan(lambda x, _, layer: (layer(x)[0][0], None), x, None, weights={"layer": layer})
+        assert_same([y[:, 0]], layer(x[:, 0])[0])
+
+
+@pytest.mark.slow
+def test_a_step_may_solve_with_what_an_inner_loop_gives_and_is_still_traced_once(monkeypatch):
+    def step(a, _):
+        return np.linalg.inv(nnrnn.scan(lambda _, a: (None, 2 * a), None, a, steps=2)[1]), None
+
+    xs = normal(2, 3, 2, 2)
+    nnrnn.scan(step, xs, None, compile=True)
+    monkeypatch.delattr(nnrnn.compiler, "Program")
+    assert_same([nnrnn.scan(step, xs, None, compile=True)[0]], [np.linalg.inv(4 * xs)])
 
 
 @pytest.mark.slow

@@ -123,6 +123,16 @@ def test_what_a_finished_row_would_compute_next_is_never_seen(while_loop):
         )
 
 
+def test_a_float_state_stays_one_if_a_step_gives_it_whole_numbers(while_loop):
+    def body(state):
+        return (state[0] > 0).astype(int), state[0] / 2 + state[1]
+
+    state = np.array([3.0, 0.0]), np.zeros(2)
+    ones, sums = while_loop(lambda s: (s[0] > 0) & (s[1] < 2), body, state, max_steps=5)
+    assert ones.dtype == float
+    np.testing.assert_array_equal(sums, [2, 0])
+
+
 def test_an_empty_batch(while_loop):
     assert while_loop(lambda a: a > 1, lambda a: a / 2, np.ones(0), max_steps=5).shape == (0,)
 

@@ -223,7 +223,7 @@ class NarrowKernel:
                 )
         for number, _ in self._having("emitted") if code.lanes > 1 else ():
             self._move(number, first, steps)
-        for part in self.state.values() if code.is_backward else ():  # as in `bptt.flush`
+        for part in self.state.values() if code.is_backward else ():  # as in `Vectors.flushed`
             grad, tiny = builder.load(part), ops.number(np.finfo(code.real).tiny, code.real)
             is_tiny = builder.fcmp_ordered(
                 "<", ops.apply("absolute", code.real, code.real, grad), tiny

@@ -35,7 +35,7 @@ def _resized(setup: int, outermost: int, address: int, size: int) -> int:
     moved = _reallocate(peek(setup, at.REALLOCATE), address, size + _SLACK)
     if not moved:
         poke(outermost, at.CANCELLED, at.OUT_OF_MEMORY)
-    return moved if moved else address  # type: ignore[no-any-return]
+    return moved if moved else address
 
 
 @helper

@@ -152,6 +152,18 @@ class Vectors:
                 )
         return self.elementwise(node.op, args, node.dtype)
 
+    def flushed(self, node: Node) -> Pieces:
+        """A carried gradient, with zeros where it has underflowed, since those are very slow."""
+        if not (grad := self.lower(node)):
+            return grad
+        tiny, zero = (
+            (Piece(self.literal(number, node.dtype), node.size),)
+            for number in (np.finfo(node.dtype).tiny, 0)
+        )
+        size = self.elementwise("absolute", [grad], node.dtype)
+        is_tiny = self.elementwise("less", [size, tiny], np.dtype(bool))
+        return self.elementwise("where", [is_tiny, zero, grad], node.dtype)
+
     def literal(self, number: Any, dtype: np.dtype) -> Value:
         return self._value("literal", (), 1, dtype, (), dtype.type(number).item())
 

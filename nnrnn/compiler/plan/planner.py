@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...trace import TracedStep
-from ...trace.graph import LOOPS, Node, in_order
+from ...trace.graph import LOOPS, in_order
 from ...trace.unbatched import Unbatched
 from ..layout import (
     AHEAD,
@@ -126,7 +126,7 @@ class Planner:
                 ]
                 outers.append((sides, partial(self._outer, leaf, *sides)))
                 extras += [([side], partial(self._wait_for, side)) for side in sides]  # type: ignore[misc]
-        per_row = [self._flushed(node) if number else lower(node) for node in sweep.updated]
+        per_row = [self.vectors.flushed(node) if number else lower(node) for node in sweep.updated]
         per_row += map(lower, sweep.row_sums)
 
         self.here = (number, AHEAD)  # products that need no state take many steps at once
@@ -160,19 +160,6 @@ class Planner:
             job()
         self._close()
 
-    def _flushed(self, node: Node) -> Pieces:
-        """A carried gradient, with zeros where it has underflowed, as in `bptt.flush`."""
-        vectors, grad = self.vectors, self.vectors.lower(node)
-        if not grad:
-            return grad
-        tiny, zero = (
-            (grad[0]._replace(value=vectors.literal(number, node.dtype), width=node.size),)
-            for number in (np.finfo(node.dtype).tiny, 0)
-        )
-        size = vectors.elementwise("absolute", [grad], node.dtype)
-        is_tiny = vectors.elementwise("less", [size, tiny], np.dtype(bool))
-        return vectors.elementwise("where", [is_tiny, zero, grad], node.dtype)
-
     def _missing(self, roots: Iterable[Value]) -> list[Value]:
         """The values that `roots` need and that are not planned yet, each after its arguments."""
 
@@ -194,10 +181,8 @@ class Planner:
         if value.op in ("stream", "carried"):
             self._read_input(value)
         elif value.op in ("product", "eliminate", *LOOPS):
-            call = {"product": self._product, "eliminate": self._eliminate}.get(
-                value.op, self._loop
-            )
-            call(value, phase | 1)
+            calls = {"product": self._product, "eliminate": self._eliminate}
+            calls.get(value.op, self._loop)(value, phase | 1)
             return (phase | 1) + 1
         elif value.op == "result":
             self.places[value] = self.results[value.args[0]][value.payload]
@@ -264,9 +249,8 @@ class Planner:
 
     def _eliminate(self, value: Value, phase: int) -> None:
         self.places[value] = self.plan.allocate(value.width, value.dtype)
-        self.calls[phase] += elimination(
-            self._place(value), self._place(*value.args), *value.payload
-        )
+        places = self._place(value), self._place(*value.args)
+        self.calls[phase] += elimination(*places, *value.payload)
 
     def _loop(self, value: Value, phase: int) -> None:
         inputs, is_backward = list(map(self._place, value.args)), value.op == "backward_loop"

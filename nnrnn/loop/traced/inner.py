@@ -15,7 +15,8 @@ from ...trace.errors import unsupported
 from ...trace.graph import Node
 from ...trace.loops import BOOL, InnerLoop, LoopNodes
 from ...trace.recording import Recorded, record
-from ..step import WHILE, Arrays, Engine, Inputs, Loop, in_precision, precision_of
+from ..bptt import at
+from ..step import WHILE, Arrays, Engine, Flags, Inputs, Loop, in_precision, precision_of
 from .cache import run_once
 from .checks import results_of_step, try_step
 from .sweeps import trace_sweeps, tracers_for
@@ -28,24 +29,26 @@ def prepared(loop: Loop, has_tape: bool) -> tuple[Loop, Engine]:
         loop: A loop on tracers, and perhaps on constants too.
         has_tape: Whether the outer step runs on real tensors, and not on their stand-ins.
     """
-    flat = loop.inputs.flat()
+    flat, rows = loop.inputs.flat(), None
     if any(isinstance(value, Recorded) for value in (*flat, *loop.flags[2:])):
-        precision, streams = precision_of(flat), len(loop.inputs.x)
-        now = loop.inputs.like(record(_first_step, (flat, streams, tuple(loop.flags)), {}))
-        engine: Engine = partial(_recorded, now=now._replace(start=()), has_tape=has_tape)
+        precision = precision_of(flat)
+        now = loop.inputs.like(record(_first_step, (loop.inputs, loop.flags), {}))
     else:
         rows = _Rows(loop)
         precision = rows.outer.graph.dtype  # as anywhere in a step, no constant may widen it
         weights = tuple(in_precision(as_unbatched(w), precision) for w in loop.inputs.weights)
         per_row = [in_precision(value, precision) for value in flat[: len(flat) - len(weights)]]
         loop = loop._replace(inputs=loop.inputs.like([*per_row, *weights]))
-        now, engine = tracers_for(Tracing(precision), loop.inputs), partial(_traced, rows=rows)
+        now = tracers_for(Tracing(precision), loop.inputs)
     try:
-        results = results_of_step(try_step(loop, now)[0], now.state, precision)
+        values, _ = try_step(loop, now)
     except CellRuleError as error:
         error.args = (f"has a loop whose step, {loop.step.name}, {error}",)
         raise
-    return loop._replace(results=results), engine
+    loop = loop._replace(results=results_of_step(values, now.state, precision))
+    if rows:
+        return loop, partial(_traced, rows=rows)
+    return loop, partial(_recorded, now=now._replace(start=()), values=values, has_tape=has_tape)
 
 
 class _Rows:
@@ -124,19 +127,26 @@ def _kinds(loop: Loop) -> list[Any]:
     return [*sequences, *loop.results[: len(loop.inputs.state)]]
 
 
-def _recorded(loop: Loop, now: Inputs, has_tape: bool) -> tuple[Sequence[Array], Backward]:
-    """Record the calls of one step, between those that name the loop's inputs and its results."""
+def _recorded(
+    loop: Loop, now: Inputs, values: Arrays, has_tape: bool
+) -> tuple[Sequence[Array], Backward]:
+    """Record the calls of one step, between those that name the loop's inputs and its results.
+
+    A record needs numbers only to learn shapes from, so the `values` of that step serve for all.
+    """
     run_once(loop, now, has_tape)
-    results = record(_zeros, (loop.flags.batch, _kinds(loop)), {})
+    chosen = [*(values[i][:, None] for i in loop.outputs), *values[: len(now.state)]]
+    results = record(_repeated, (chosen, _kinds(loop)), {})
     return results, lambda *upstream: record(_unchanged, (loop.inputs.flat(), upstream), {})
 
 
-def _first_step(inputs: list[Any], streams: int, flags: Any) -> list[Array]:
-    return [part[:, 0] for part in inputs[:streams]] + inputs[streams:]
+def _first_step(inputs: Inputs, flags: Flags) -> list[Array]:
+    return inputs._replace(x=at(inputs.x, 0)).flat()
 
 
-def _zeros(batch: int, kinds: list[Any]) -> list[Array]:
-    return [np.zeros((batch, *shape), dtype) for shape, dtype in kinds]
+def _repeated(values: list[Array], kinds: list[Any]) -> list[Array]:
+    pairs = zip(values, kinds, strict=True)
+    return [np.broadcast_to(a.astype(dtype), (len(a), *shape)) for a, (shape, dtype) in pairs]
 
 
 def _unchanged(inputs: list[Any], upstream: Arrays) -> list[Array]:
