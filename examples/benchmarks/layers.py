@@ -71,6 +71,24 @@ def compiled(case: Case) -> Step:
     return on_numpy(case, compiled=True)
 
 
+def jitted(case: Case) -> Step:
+    s = setup(case)
+    weights = s.layer.state_dict()
+    recurrent = next(name for name in weights if name.endswith("weight_hh"))
+
+    @nnrnn.jit
+    @nnrnn.value_and_grad
+    def function(weights: Any, x: Any, lengths: Any, target: Any) -> Any:
+        y, state = nnrnn.functional_call(s.layer, weights, x, lengths=lengths)
+        return nnrnn.mse_loss(state.h if case.last_step else y, target)
+
+    def step() -> Any:
+        loss, grads = function(weights, s.x, s.lengths, s.target)
+        return loss, grads[recurrent]
+
+    return step
+
+
 def equations(kind: str, ops: Any, w: dict[str, Any]) -> tuple[Callable[..., Any], ...]:
     """A cell for the peers, over their `ops`: the part that needs no state, and the rest."""
 
@@ -263,21 +281,49 @@ def infer_compiled(case: Case) -> Step:
     return step
 
 
+def infer_jitted(case: Case) -> Step:
+    s = setup(case)
+    layer, state = nnrnn.jit(s.layer.eval().freeze()), None
+
+    def step() -> Any:
+        nonlocal state
+        y, state = layer(s.x, state if case.length == 1 else None)
+        return (y,)
+
+    return step
+
+
 def infer_onnx(case: Case) -> Step:
+    """A graph of the bare LSTM node, time-major, which is how ONNX Runtime is fastest."""
     import os
 
     import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
 
-    s, options, streaming = setup(case), onnxruntime.SessionOptions(), case.length == 1
+    s, options = setup(case), onnxruntime.SessionOptions()
     options.intra_op_num_threads = len(os.sched_getaffinity(0))
-    model = nnrnn.to_onnx(s.layer.eval(), lengths=False, state=streaming)
+    w = {name: np.split(value, 4) for name, value in s.cells[0].state_dict().items()}
+    w = {name: np.concatenate([i, o, f, g])[None] for name, (i, f, g, o) in w.items()}
+    w["bias"] = np.concatenate([w["bias"], 0 * w["bias"]], axis=1)
+    names, ends = (["h", "c"], ["h_out", "c_out"]) if case.length == 1 else ([], [])
+    inputs = ["x", "weight_ih", "weight_hh", "bias", "", *names]
+    graph = helper.make_graph(
+        [helper.make_node("LSTM", inputs, ["y", *ends], hidden_size=case.hidden)],
+        "lstm",
+        *(
+            [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in part]
+            for part in (["x", *names], ["y", *ends])
+        ),
+        [numpy_helper.from_array(value, name) for name, value in w.items()],
+    )
+    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    names = [entry.name for entry in session.get_inputs()][1:]
-    feed = {"x": s.x} | {name: np.zeros((1, case.batch, case.hidden), case.dtype) for name in names}
+    feed = {"x": np.ascontiguousarray(s.x.swapaxes(0, 1))}
+    feed |= {name: np.zeros((1, case.batch, case.hidden), case.dtype) for name in names}
 
     def step() -> Any:
         y, *state = session.run(None, feed)
         feed.update(zip(names, state, strict=True))
-        return (y,)
+        return (part[:, 0].swapaxes(0, 1) for part in [y])  # only for the comparison
 
     return step

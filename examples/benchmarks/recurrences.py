@@ -248,7 +248,70 @@ def chain_crf(xp, detach, rng, batch=32, steps=60, tags=17):
     )
 
 
+def local_level(xp, detach, rng, steps=100):
+    """One short series, whose likelihood a sampler differentiates a million times."""
+
+    def step(seen, state, noise, drift):
+        mean, variance = state[0], state[1] + drift
+        error, spread = seen - mean, variance + noise
+        gain = variance / spread
+        return xp.log(spread) + error * error / spread, (mean + gain * error, (1 - gain) * variance)
+
+    weights = {"noise": np.array(1.0), "drift": np.array(0.1)}
+    return Problem(
+        step, rng.normal(size=(1, steps)), (np.zeros(1), np.ones(1)), weights, dtype=np.float64
+    )
+
+
+def egarch(xp, detach, rng, steps=3_000):
+    """One long series with one number of state, and an exponential from step to step."""
+
+    def step(r, level, base, size, sign, keep):
+        shock = r * xp.exp(-level / 2)
+        return level + shock * shock, base + size * (abs(shock) - 0.8) + sign * shock + keep * level
+
+    weights = {
+        "base": np.array(0.01),
+        "size": np.array(0.1),
+        "sign": np.array(-0.05),
+        "keep": np.array(0.9),
+    }
+    return Problem(step, rng.normal(size=(1, steps)), np.zeros(1), weights, dtype=np.float64)
+
+
+def regimes(xp, detach, rng, steps=10_000, size=9):
+    """One long series under a hidden Markov model. Its densities do not depend on the state."""
+
+    def step(y, belief, moves, spreads):
+        joint = (belief @ moves) * xp.exp(-0.5 * (y[:, None] / spreads) ** 2) / spreads
+        total = joint.sum(axis=-1)
+        return xp.log(total), joint / total[:, None]
+
+    weights = {"moves": rng.dirichlet(np.ones(size), size), "spreads": np.linspace(0.5, 3, size)}
+    return Problem(
+        step, rng.normal(size=(1, steps)), np.full((1, size), 1 / size), weights, dtype=np.float64
+    )
+
+
+def graph_diffusion(xp, detach, rng, batch=2, steps=300, nodes=1_000, degree=4):
+    """Heat on an irregular mesh: each node reads its neighbours through a fixed table."""
+    neighbours = rng.integers(nodes, size=(nodes, degree))
+
+    def step(source, heat, conductance):
+        heat = heat + (conductance * (heat[:, neighbours] - heat[..., None])).sum(axis=-1) + source
+        return heat[:, :16], heat
+
+    weights = {"conductance": rng.uniform(0.02, 0.2, (nodes, degree))}
+    return Problem(step, rng.normal(size=(batch, steps, nodes)), np.zeros((batch, nodes)), weights)
+
+
+def kalman_large(xp, detach, rng):
+    """The Kalman filter with matrices too large to unroll."""
+    return kalman(xp, detach, rng, batch=1, steps=200, size=24, seen=16)
+
+
 PROBLEMS = [
     buckets, envelope, all_pole, kalman, kalman_many, q_learning, oscillator, tiny_grus,
     spiking, selective, linear_recurrent_unit, delta_rule, attention, chain_crf,
+    local_level, egarch, regimes, graph_diffusion, kalman_large,
 ]  # fmt: skip

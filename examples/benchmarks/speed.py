@@ -1,15 +1,18 @@
-"""Race nnrnn against PyTorch, JAX, ONNX Runtime and HIPS autograd, and print Markdown tables.
+"""Race nnrnn against PyTorch, JAX and other peers, and print Markdown tables.
 
     python examples/benchmarks/speed.py                 # every section
     python examples/benchmarks/speed.py lstm random     # some of them
 
-It needs Linux, and `pip install torch jax onnxruntime autograd`. Times are in milliseconds. A
-ratio is the faster peer's time over ours, so above 1 we are ahead.
+It needs Linux, and `pip install torch jax onnxruntime autograd casadi diffrax`. Times are in
+milliseconds. A ratio is the fastest peer's time over ours, so above 1 we are ahead. Ours is that
+under `jit` where a table has that column.
 
 JAX 0.4.31 is often faster than later releases on small steps, and needs an environment of its own:
 
     python -m venv old && old/bin/pip install jax==0.4.31 jaxlib==0.4.31 "numpy<2.2" "scipy<1.15"
     python examples/benchmarks/speed.py --old-jax old/bin/python
+
+PyTensor pins Numba, so the section "series" takes `--pytensor` for another such environment.
 """
 
 import argparse
@@ -22,9 +25,11 @@ from functools import partial
 from typing import Any
 
 import everyday
+import forms
 import harness
 import layers
 import numpy as np
+import recurrences
 import resources
 import scans
 from layers import Case
@@ -46,14 +51,15 @@ training_ratios: list[float] = []
 
 
 def verdict(times: dict[str, float]) -> dict[str, Any]:
-    ours, *peers = times.values()
+    """The times, and the ratio for `jit` if that took part, and otherwise for the plain path."""
+    peers = [seconds for name, seconds in times.items() if name not in ("nnrnn", "jit")]
     columns = {name: f"{1000 * seconds:.3g}" for name, seconds in times.items()}
-    return columns | {"ratio": round(min(peers) / ours, 2)}
+    return columns | {"ratio": round(min(peers) / (times.get("jit") or times["nnrnn"]), 2)}
 
 
 def each_jax(variants: dict[str, Any]) -> dict[str, Any]:
     """The entrants for each release of JAX, which differ in the Python that runs them."""
-    releases = ["JAX", *harness.PYTHONS]
+    releases = ["JAX", *(name for name in harness.PYTHONS if name.startswith("JAX"))]
     return {f"{jax}/{name}": entrant for jax in releases for name, entrant in variants.items()}
 
 
@@ -69,8 +75,26 @@ def any_recurrence(module: str) -> Rows:
     jax = each_jax({str(unroll): partial(scans.with_jax, unroll=unroll) for unroll in (1, 4)})
     for make in importlib.import_module(module).PROBLEMS:
         yield {"recurrence": f"`{make.__name__}`"} | verdict(
-            race({"nnrnn": scans.with_nnrnn, **jax}, make)
+            race({"nnrnn": scans.with_nnrnn, "jit": scans.with_jit, **jax}, make)
         )
+
+
+def single_series() -> Rows:
+    entrants = {"nnrnn": scans.with_nnrnn, "jit": scans.with_jit}
+    entrants |= each_jax({str(n): partial(scans.with_jax, unroll=n) for n in (1, 4)})
+    entrants |= {"CasADi": scans.with_casadi, "PyTensor": scans.with_pytensor}
+    for make in (recurrences.local_level, recurrences.egarch):
+        yield {"recurrence": f"`{make.__name__}`"} | verdict(race(entrants, make))
+
+
+def other_forms() -> Rows:
+    for name in ("tracker", "rates"):
+        entrants = {"jit": forms.one_sequence, "peer": partial(forms.one_sequence, by_hand=True)}
+        yield {"step": f"`{name}`", "against": "by hand"} | verdict(race(entrants, name))
+    ours, *peers = race({"jit": forms.soft_dtw, **each_jax({"": forms.soft_dtw_jax})}).values()
+    yield {"step": "soft-DTW", "against": "JAX"} | verdict({"jit": ours, "peer": min(peers)})
+    times = race({"jit": forms.solver, "peer": forms.solver_diffrax})
+    yield {"step": "adaptive solver", "against": "diffrax"} | verdict(times)
 
 
 def label(case: Case) -> dict[str, str]:
@@ -80,7 +104,7 @@ def label(case: Case) -> dict[str, str]:
 def train_race(case: Case) -> dict[str, float]:
     torch = layers.torch_loop if case.kind in ("layernorm", "peephole") else layers.torch_fused
     jax = each_jax({"before": layers.jax_scan, "inside": layers.jax_scan_unhoisted})
-    return race({"nnrnn": layers.compiled, "PyTorch": torch, **jax}, case)
+    return race({"nnrnn": layers.compiled, "jit": layers.jitted, "PyTorch": torch, **jax}, case)
 
 
 def training(kind: str) -> Rows:
@@ -88,7 +112,7 @@ def training(kind: str) -> Rows:
         times = train_race(case)
         row = label(case) | verdict(times)
         training_ratios.append(row["ratio"])
-        yield row | {"of peak": f"{resources.flops(case, True) / times['nnrnn'] / peak():.0%}"}
+        yield row | {"of peak": f"{resources.flops(case, True) / times['jit'] / peak():.0%}"}
 
 
 def random_sizes(count: int = 30, seed: int = 0) -> Rows:
@@ -103,7 +127,8 @@ def random_sizes(count: int = 30, seed: int = 0) -> Rows:
 
 
 def inference() -> Rows:
-    entrants = {"nnrnn": layers.infer_compiled, "ONNX Runtime": layers.infer_onnx}
+    entrants = {"nnrnn": layers.infer_compiled, "jit": layers.infer_jitted}
+    entrants["ONNX Runtime"] = layers.infer_onnx
     for size in [*SIZES, (1, 1, 16, 32), (1, 1, 64, 128), (1, 1, 64, 256)]:
         case = Case("lstm", *size)
         yield label(case) | verdict(race(entrants, case))
@@ -212,6 +237,9 @@ def torch_compile() -> Rows:
 SECTIONS: dict[str, Callable[[], Rows]] = {
     "recurrences": lambda: with_mean(any_recurrence("recurrences")),
     "unseen": lambda: with_mean(any_recurrence("unseen_recurrences")),
+    "further": lambda: with_mean(any_recurrence("further_recurrences")),
+    "series": single_series,
+    "forms": other_forms,
     **{kind: partial(training, kind) for kind in layers.CELLS},
     "random": random_sizes,
     "inference": inference,
@@ -234,6 +262,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=30, help="how many random sizes")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each entrant gets")
     parser.add_argument("--old-jax", metavar="PYTHON", help="a Python that has JAX 0.4.31")
+    parser.add_argument("--pytensor", metavar="PYTHON", help="a Python that has PyTensor")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"unknown sections {sorted(unknown)}; choose from {', '.join(SECTIONS)}")
@@ -241,6 +270,8 @@ def main() -> None:
     SECTIONS["random"] = lambda: with_mean(random_sizes(args.count, args.seed))
     if args.old_jax:
         harness.PYTHONS["JAX 0.4.31"] = args.old_jax
+    if args.pytensor:
+        harness.PYTHONS["PyTensor"] = args.pytensor
 
     for name in args.sections or SECTIONS:
         print(f"\n### {name}\n")

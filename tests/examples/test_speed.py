@@ -44,11 +44,17 @@ def check_entrants():
     import layers as peers
 
     races = [
-        ((peers.compiled, peers.torch_fused, peers.jax_scan), peers.Case(kind, 3, 5, 2, 4))
+        (
+            (peers.compiled, peers.jitted, peers.torch_fused, peers.jax_scan),
+            peers.Case(kind, 3, 5, 2, 4),
+        )
         for kind in ("lstm", "gru", "ragged")
     ] + [
         ((peers.on_numpy, peers.hips_autograd), peers.Case("layernorm", 3, 5, 2, 4)),
-        ((peers.infer_compiled, peers.infer_onnx), peers.Case("lstm", 1, 1, 2, 4)),
+        (
+            (peers.infer_compiled, peers.infer_jitted, peers.infer_onnx),
+            peers.Case("lstm", 1, 1, 2, 4),
+        ),
         ((e.example, e.example_torch),),
         ((e.tape, e.tape_torch),),
         ((e.fit, e.fit_torch), 20, 5),

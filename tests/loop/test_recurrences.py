@@ -14,10 +14,13 @@ from tests.recurrent.common import assert_same, leaf
 
 BENCHMARKS = Path(__file__).parents[2] / "examples/benchmarks"
 MAKERS = {make.__name__: make for make in runpy.run_path(BENCHMARKS / "recurrences.py")["PROBLEMS"]}
-del MAKERS["kalman_many"]  # the same step as `kalman`
+for name in ("kalman_many", "kalman_large"):  # the same step as `kalman`
+    del MAKERS[name]
+for name in ("local_level", "egarch", "regimes"):  # these have one row
+    del MAKERS[name]
 BATCH, STEPS = 5, 7
 SMALL = {"batch": BATCH, "steps": STEPS, "size": 3, "source": 4, "tags": 3, "width": 2, "heads": 2}
-SMALL |= {"inputs": 2}
+SMALL |= {"inputs": 2, "nodes": 20}
 
 rng = np.random.default_rng(0)
 MASK, RESET = rng.random((2, BATCH, STEPS)) < [[[0.75]], [[0.25]]]
