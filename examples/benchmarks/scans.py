@@ -96,7 +96,11 @@ def with_casadi(make: Callable[..., Any]) -> Step:
     one = casadi.Function("step", [old, x, symbols], [casadi.vertcat(*leaves(new)), y])
     ys = one.mapaccum(xs.size)(np.ravel(leaves(state)), xs, casadi.repmat(point, 1, xs.size))[1]
     loss = casadi.sumsqr(ys) / xs.size
-    options = {"jit": True, "compiler": "shell", "jit_options": {"flags": ["-O3"], "cleanup": False}}
+    options = {
+        "jit": True,
+        "compiler": "shell",
+        "jit_options": {"flags": ["-O3"], "cleanup": False},
+    }
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         results = [loss, casadi.gradient(loss, point)]
         function = casadi.Function("loss", [point], results, options | {"jit_cleanup": False})
