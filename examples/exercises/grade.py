@@ -13,12 +13,15 @@ import json
 import runpy
 import sys
 import traceback
-from contextlib import redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import nnrnn
+from nnrnn.autograd import OPS
+from nnrnn.autograd.trees import leaves, map_leaves
 from nnrnn.testing import Finding, Report
 
 PROBLEMS = Path(__file__).resolve().with_name("problems.py")
@@ -29,6 +32,7 @@ NAMES = [n.removesuffix("_forward") for n in COURSE if n.endswith("_forward") or
 SEQUENCES = "leaky_rnn", "coupled_lstm", "masked_rnn", "truncated_rnn", "checkpointed_rnn"
 FIXED_CACHE = "checkpointed_rnn", "online"  # doing without the saved states is the exercise
 FORBIDDEN = {"autograd", "jax", "solutions", "tensorflow", "torch"}
+NOISY = 500  # a finite difference magnifies rounding by more, and a formula by less than 10
 
 
 class Refused(Exception):
@@ -49,6 +53,36 @@ def by_hand(function):
         return result
 
     return guarded
+
+
+@contextmanager
+def without_built_in_derivatives():
+    """Let the `rule` of each of nnrnn's ops give its result, but not its backward pass."""
+
+    def refuse(*_):
+        raise Refused("it calls one of nnrnn's backward passes. Write your own")
+
+    def forward_only(rule):
+        return lambda *args, **keywords: (rule(*args, **keywords)[0], refuse)
+
+    with ExitStack() as patches:
+        for op in (op for op in OPS.values() if hasattr(op, "rule")):
+            patches.enter_context(mock.patch.object(op, "rule", forward_only(op.rule)))
+        yield
+
+
+def magnification(gradients, dy, inputs):
+    """How much more the gradients move than the inputs, when those change in their last digits."""
+    rng, change = np.random.default_rng(0), 1e-15
+
+    def jittered(value):
+        is_float = value.dtype.kind == "f"
+        return np.array(value * (1 + change * rng.normal(size=value.shape))) if is_float else value
+
+    runs = [gradients(*copy.deepcopy((dy, *map_leaves(jittered, inputs)))) for _ in range(5)]
+    flat = np.array([np.concatenate(leaves(run), axis=None) for run in runs], float)
+    spread = np.median(np.abs(flat - np.median(flat, axis=0)), axis=0)
+    return spread.max() / np.abs(flat).max() / change
 
 
 def function_exercise(name, answers):
@@ -134,14 +168,19 @@ def check(name, forward, own, backward, inputs):
     time_axis = {"x": 1} | ({"mask": 1} if name == "masked_rnn" else {})
     options = {"time_axis": time_axis if name in SEQUENCES else None, "raise_exception": False}
     report = nnrnn.check_backward(output, gradients, *inputs, cache=False, **options)
+    if (
+        not (report.findings or report.unchecked)
+        and magnification(gradients, output(*inputs), inputs) > NOISY
+    ):
+        raise Refused(
+            "rounding shows in its result, as in a finite difference. Derive the gradient"
+        )
     report.notes += [hint] if hint else []
     return report
 
 
 def moved(value):
     """An input with other floats in it, so that no answer passes on one set of numbers alone."""
-    if isinstance(value, dict):
-        return {key: moved(part) for key, part in value.items()}
     factors = np.random.default_rng(1).uniform(0.6, 1, value.shape)
     return np.array(value * factors) if value.dtype.kind == "f" else value
 
@@ -150,7 +189,7 @@ def grade(name, answers, loaded):
     """The report on one exercise. Its verdict is a pass or a failure."""
     try:
         *passes, inputs = (cell_exercise if name in CELLS else function_exercise)(name, answers)
-        for values in (inputs, tuple(map(moved, inputs))):
+        for values in (inputs, map_leaves(moved, inputs)):
             report = check(name, *passes, values)
             # An answer that is right to 7 digits has the right derivative, in float32.
             is_right = report or (report.cause in ("float32", "precision") and not report.unchecked)
@@ -183,7 +222,8 @@ def main(argv=None):
         except (Exception, SystemExit) as error:
             traceback.print_exception(error)
             return 2
-        reports = [grade(name, answers, loaded) for name in args.names or NAMES]
+        with without_built_in_derivatives():
+            reports = [grade(name, answers, loaded) for name in args.names or NAMES]
     for report in reports:
         if report.error and not isinstance(report.error, NotImplementedError | Refused):
             traceback.print_exception(report.error)

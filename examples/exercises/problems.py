@@ -2,8 +2,8 @@
 
 Copy this file, and work in the copy. Each `NAME_forward` returns its result and a cache. Its
 `NAME_backward` gets the gradient of that result and the cache, and returns one gradient for each
-argument of the forward pass. Work the derivatives out yourself: call no tape, and import no library
-that differentiates. To grade the first:
+argument of the forward pass. Work the derivatives out yourself: call no tape, take no finite
+differences, and import no library that differentiates. To grade the first:
 
     python examples/exercises/grade.py answers.py ratio
 """

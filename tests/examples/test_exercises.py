@@ -111,6 +111,12 @@ def test_a_right_answer_passes_in_any_style(grade, name, pairs):
     assert status == 0, report
 
 
+RULE = "softmax.rule(np.log(p + 1e-300), -1)[1](dp)[0]"
+DIFFERENCES = """
+def ratio_backward(dy, cache):
+    (x, w), f, h = cache[:2], lambda x, w: dy * ratio_forward(x, w)[0], 1e-6
+    return (f(x + h, w) - f(x - h, w)) / (2 * h), (f(x, w + h) - f(x, w - h)) / (2 * h)
+"""
 TAPE = """
 import nnrnn
 def ratio_backward(dy, cache):
@@ -124,6 +130,12 @@ def ratio_backward(dy, cache):
     ("name", "text", "words"),
     [
         ("ratio", PROBLEMS + TAPE, "tape"),
+        ("ratio", PROBLEMS + DIFFERENCES, "finite difference"),
+        (
+            "causal_attention",
+            changed(("p * (dp - (p * dp).sum(axis=-1, keepdims=True))", RULE)),
+            "your own",
+        ),
         ("ratio", "from solutions import *", "imports solutions"),
         ("ratio", "", "no function ratio_backward"),
         ("ratio", "def ratio_backward(dy, cache): raise SystemExit(0)", "SystemExit"),
