@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ContextDecorator, contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -22,6 +22,10 @@ guarding: ContextVar[bool] = ContextVar("guarding", default=False)
 
 #: While `jit` traces a function: its trace, to which walks, loops and checks on values report.
 jit_trace: ContextVar[Any] = ContextVar("jit_trace", default=None)
+
+#: Inside a step that writes in place: what `x += y` and `x[i] = y` call, as `(np.add, x, y)` and
+#: `(operator.setitem, x, i, y)`, since the tape cannot let them write. See loop/in_place.py.
+in_place_of_writing: ContextVar[Callable[..., Any] | None] = ContextVar("writing", default=None)
 
 
 class grad_mode(ContextDecorator):

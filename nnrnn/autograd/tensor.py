@@ -7,6 +7,7 @@ A tensor's operators look their op up in a table: `a @ b` runs `NUMPY[np.matmul]
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from . import hooks
 from .gradients import Array, StandIn, conjugated as conjugated, is_complex, is_concrete, own
-from .modes import grad_enabled, replaying
+from .modes import grad_enabled, in_place_of_writing, replaying
 from .tape import Node, free, history, walk
 from .trees import map_leaves, named_leaves
 
@@ -36,6 +37,8 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
         return NUMPY[ufunc](other, self)
 
     def in_place(self: Tensor, other: Any) -> Any:
+        if write := in_place_of_writing.get():
+            return write(ufunc, self, other)
         if replaying.get():
             refuse_write_through(self)
         if self.immutable or (type(self) is Tensor and not self.requires_grad):
@@ -199,6 +202,14 @@ class Tensor(StandIn):
     def __getitem__(self, index: Any) -> Tensor:
         return OPS["getitem"](self, index)  # type: ignore[no-any-return]
 
+    def __setitem__(self, index: Any, values: Any) -> None:
+        if (write := in_place_of_writing.get()) is None:
+            raise TypeError(
+                "a tensor's elements cannot be assigned to. For a changed copy, write "
+                "x = nnrnn.at(x, index).set(values). To set a parameter, write to its .data."
+            )
+        write(operator.setitem, self, index, values)
+
     def reshape(self, *shape: Any) -> Tensor:
         """The same values in a new `shape`, given as a tuple or as separate sizes."""
         shape = shape[0] if len(shape) == 1 else shape
@@ -215,8 +226,8 @@ class Tensor(StandIn):
     __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
     __pow__, __rpow__, __ipow__ = _operators(np.power)
     __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
-    __mod__, __rmod__ = _both_sides(np.remainder)
-    __floordiv__, __rfloordiv__ = _both_sides(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
     __and__, __rand__ = _both_sides(np.bitwise_and)
     __or__, __ror__ = _both_sides(np.bitwise_or)
     __xor__, __rxor__ = _both_sides(np.bitwise_xor)

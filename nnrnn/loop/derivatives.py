@@ -90,6 +90,8 @@ class Derivatives:
                 None,
             ),
             key=(self.found, *details) if is_known else None,
+            vectorized=step.vectorized,
+            traced=step.traced,
         )
 
     def values(self, now: Inputs) -> list[Any]:

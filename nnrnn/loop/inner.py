@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..autograd import Array, Backward, data_of, needs_grad
-from ..autograd.modes import grad_mode, jit_trace
+from ..autograd.modes import grad_mode, in_place_of_writing, jit_trace
 from ..autograd.operation import attach
 from ..autograd.transforms.forward import Level, innermost
 from ..autograd.transforms.higher_order import gradients, variable
 from ..trace.recording import RecordedTensor, note
 from ..trace.tracer import Tracer
 from .derivatives import Derivatives
+from .in_place import allowing_writes
 from .step import Arrays, Flags, Inputs, Loop, Step
 from .traced.inner import prepared
 
@@ -29,6 +30,7 @@ def run_inner(
     step: Step, inputs: Inputs, flags: Flags, saves: bool = True
 ) -> tuple[Arrays, Arrays]:
     """`run_loop` for tracers. `saves` has no effect: the compiler drops what is never read."""
+    step = allowing_writes(step) if in_place_of_writing.get() else step
     values = inputs.flat()
     sources = [value if needs_grad(value) else None for value in values]
     needed = [source is not None for source in sources]

@@ -52,6 +52,11 @@ class Options(NamedTuple):
     engine: Engine | None = None
 
 
+def is_compiled(asked: bool) -> bool:
+    """Whether a loop runs as native code: if it `asked` to, and always in a jitted function."""
+    return bool(asked or jit_trace.get() or always_compiled.get())
+
+
 def run_loop(
     step: Step, inputs: Inputs, flags: Flags, options: Options, saves: bool = True
 ) -> tuple[Arrays, Arrays]:

@@ -78,6 +78,10 @@ class Step(NamedTuple):
         check: Takes what `rule` takes and the `wanted` flags, refuses a result of the wrong form,
             and returns the values.
         key: Equal for steps that compute the same. Only the library's own steps can have one.
+        vectorized: False if the rule goes through the rows one by one. It is then traced on one.
+        traced: False if it may branch on values, and so is never traced or recorded.
+        writes: Whether it has been made safe for in-place operators: see in_place.py.
+        advice: What to add to an error about its shapes, or about an `if`.
     """
 
     name: str
@@ -88,6 +92,15 @@ class Step(NamedTuple):
     outputs: tuple[int, ...] | None = None
     check: Callable[..., Arrays] | None = None
     key: Hashable = None
+    vectorized: bool = True
+    traced: bool = True
+    writes: bool = False
+    advice: str = ""
+
+    @property
+    def rows(self) -> int:
+        """The size of the batch that it is traced on."""
+        return 3 if self.vectorized else 1
 
 
 class Result(NamedTuple):
@@ -136,9 +149,12 @@ Engine: TypeAlias = Callable[[Loop], tuple[Sequence[Array], Backward]]
 
 
 def on_tape(
-    function: Callable[[Inputs], Arrays], inputs: Inputs, wanted: Inputs
+    function: Callable[[Inputs], Arrays], inputs: Inputs, wanted: Inputs, backward_of: Any = None
 ) -> tuple[Arrays, Callable[[Arrays], Inputs]]:
-    """Run `function` on tensors, and return its results and the backward pass to `inputs`."""
+    """Run `function` on tensors, and return its results and the backward pass to `inputs`.
+
+    `backward_of` is as for the tape's `walk`.
+    """
     tensors = inputs.like(map(as_leaf, inputs.flat(), wanted.flat()))
     with grad_mode(True):
         results = function(tensors)
@@ -146,7 +162,7 @@ def on_tape(
     def backward(upstream: Arrays) -> Inputs:
         pairs = zip(results, map(settled, upstream), strict=True)
         seeds = [(y, dy) for y, dy in pairs if dy is not None and _is_recorded(y)]
-        grads = walk(seeds, *history(y for y, _ in seeds))
+        grads = walk(seeds, *history(y for y, _ in seeds), backward_of)
         return tensors.like([grads.get(t) if _is_recorded(t) else None for t in tensors.flat()])
 
     return tuple(map(data_of, results)), backward

@@ -7,12 +7,17 @@ import numpy as np
 
 from .. import arguments
 from ..autograd import Tensor, data_of
+from ..autograd.modes import in_place_of_writing
 from ..autograd.trees import leaves, outline, unflatten
 from ..trace import CellRuleError
 from ..trace.errors import Unfinished
 from ..trace.loops import forbid
+from .function import FunctionOfTrees, extent_of
+from .in_place import allowing_writes
 from .inner import is_inner, run_inner
-from .scan import FunctionOfTrees, extent_of, scan
+from .one_sequence import OneSequence, as_batch, only_row
+from .run import is_compiled
+from .scan import scan
 from .step import WHILE, Arrays, Flags, Inputs, Step, in_precision, precision_of
 from .wrappers import take
 
@@ -25,6 +30,8 @@ def while_loop(
     max_steps: int,
     weights: Mapping[str, Any] | None = None,
     context: Mapping[str, Any] | None = None,
+    vectorized: bool = True,
+    batched: bool = True,
     compile: bool = False,
 ) -> Any:
     """In each row, run `state = body(state, ...)` for as long as `condition(state, ...)` is true.
@@ -39,6 +46,8 @@ def while_loop(
         max_steps: The most steps that a row may take. Steps that are not taken cost nothing.
         weights: The values that all rows share, by name: arrays, numbers or modules.
         context: `(batch, ...)` values that are constant over the steps, by name.
+        vectorized: False if both functions are written for one row, as for `scan`.
+        batched: False if there is only one row, and no argument or result has a batch axis.
         compile: Run the loop as native code. Inside a step, it runs on that step's engine.
 
     Returns:
@@ -68,17 +77,38 @@ def while_loop(
     if not leaves(state):
         raise ValueError(f"while_loop needs a state that holds an array, but got {outline(state)}")
     max_steps = arguments.size("max_steps", max_steps, least=0)
-    loop = _While(condition, body, state, context, weights)
-    if is_inner(loop.inputs, Flags(0, 0)):
-        return loop.run(max_steps)
+    batched = arguments.flag("batched", batched)
+    vectorized = arguments.flag("vectorized", vectorized) and batched
+
+    def run(state: Any, weights: Any, context: Any) -> Any:
+        if vectorized:
+            return _While(FunctionOfTrees, condition, body, state, context, weights).run(max_steps)
+        weights, context, state = as_batch(weights, context, state=state)
+        return only_row(
+            _While(OneSequence, condition, body, state, context, weights).run(max_steps)
+        )
+
+    inputs = FunctionOfTrees(body, None, state, context, weights).inputs(None)
+    if (is_inner(inputs, Flags(0, 0)) and vectorized == batched) or not (
+        batched or is_compiled(compile)
+    ):
+        return run(state, weights, context)
 
     # The whole loop is the one step of a scan, which checks it and chooses its engine.
     def while_loop(_: None, state: Any, /, **named: Any) -> tuple[None, Any]:
-        own = [{name: named[name] for name in given or ()} for given in (context, weights)]
-        return None, _While(condition, body, state, *own).run(max_steps)
+        own = [{name: named[name] for name in given or ()} for given in (weights, context)]
+        return None, run(state, *own)
 
     _, last = scan(
-        while_loop, None, state, steps=1, weights=weights, context=context, compile=compile
+        while_loop,
+        None,
+        state,
+        steps=1,
+        weights=weights,
+        context=context,
+        vectorized=vectorized,
+        batched=batched,
+        compile=compile,
     )
     return last
 
@@ -86,21 +116,33 @@ def while_loop(
 class _While:
     """A loop as a step whose state begins with whether each row must go on."""
 
-    def __init__(self, condition: Any, body: Any, state: Any, context: Any, weights: Any) -> None:
-        self.condition, self.name = condition, getattr(body, "__name__", type(body).__name__)
-        self.body = FunctionOfTrees(
-            lambda _, state, /, **named: (None, body(state, **named)), None, state, context, weights
-        )
+    def __init__(
+        self,
+        kind: type[FunctionOfTrees],
+        condition: Any,
+        body: Any,
+        state: Any,
+        context: Any,
+        weights: Any,
+    ) -> None:
+        def test(_: None, state: Any, /, **named: Any) -> tuple[Any, Any]:
+            return condition(state, **named), state
+
+        def step(_: None, state: Any, /, **named: Any) -> tuple[None, Any]:
+            return None, body(state, **named)
+
+        step.__name__ = test.__name__ = getattr(body, "__name__", type(body).__name__)
+        self.condition, self.body = (kind(f, None, state, context, weights) for f in (test, step))
         self.inputs = self.body.inputs(None)
 
     def holds(self, model: Any, state: Arrays, context: Arrays) -> Any:
-        named = model | unflatten(self.body.context, context)
-        flags = data_of(self.condition(unflatten(self.body.state, state), **named))
+        values, _ = self.condition.rule(model, (), state, context)
+        flags = data_of(unflatten(self.condition.y, values[len(state) :]))
         if getattr(flags, "shape", None) != state[0].shape[:1] or flags.dtype.kind != "b":
             got = f"{flags.dtype} of shape {flags.shape}" if hasattr(flags, "dtype") else flags
             raise CellRuleError(
                 f"needs a condition that gives one boolean for each row, but on {len(state[0])} "
-                f"rows it gives {got}. Reduce a row's own axes, as in (error > limit).any(axis=1)."
+                f"rows it gives {got}. Reduce a row's own axes, as in (error > limit).any(axis=-1)."
             )
         return flags
 
@@ -112,7 +154,7 @@ class _While:
         """The last state, as a tree."""
         _, state, context, _, weights = self.inputs
         batch, _ = extent_of(self.body, self.inputs, steps=0)
-        step = Step(self.name, self.body.bind, self.rule)
+        step = self.body.as_step()._replace(rule=self.rule, check=None)
         running = self.holds(step.bind(weights), state, context)
         inputs = self.inputs._replace(state=(running, *state))
         flags = Flags(batch, min(max_steps, 2**53), WHILE)
@@ -120,7 +162,9 @@ class _While:
             running, *final = run_inner(step, inputs, flags)[1]
             forbid(data_of(running), lambda row: Unfinished(row, max_steps))
         else:
-            final = _on_numpy(step, inputs, max_steps)
+            final = _on_numpy(
+                allowing_writes(step) if in_place_of_writing.get() else step, inputs, max_steps
+            )
         if not any(isinstance(value, Tensor) for value in self.inputs.flat()):
             final = list(map(data_of, final))
         return unflatten(self.body.state, final)

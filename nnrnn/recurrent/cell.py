@@ -14,8 +14,8 @@ from .. import arguments
 from ..autograd import Array, Tensor, data_of
 from ..autograd.modes import complex_step, grad_enabled, jit_trace
 from ..autograd.trees import leaves, map_leaves, named_leaves, walk
+from ..loop.function import as_arrays
 from ..loop.run import Options, run_loop
-from ..loop.scan import as_arrays
 from ..loop.step import Flags, Inputs, in_precision
 from ..nn import Module, Parameter
 from ..seeding import generator
@@ -31,7 +31,7 @@ class Cell(Module):
     """The base of all cells. A subclass needs only its parameters and `step`.
 
     `step` must follow four rules: rows are independent, no `if` on a value, no in-place
-    operators, no random numbers. A layer checks them before it first runs the cell.
+    writes to shared arrays, no random numbers. A layer checks them before it runs the cell.
 
     Args:
         input_size: The number of features at each step.

@@ -81,6 +81,7 @@ class Batched(Tracer):
     """
 
     priority = 1
+    factors: tuple[Batched, ...] = ()  # `a` and `b`, if this is `a @ b` and both differ by row
 
     def __init__(self, graph: Graph, node: Node, positions: Any) -> None:
         self.graph, self.node, self.positions = graph, node, np.asarray(positions)
@@ -96,7 +97,10 @@ class Batched(Tracer):
         return np.asarray(self.positions // (self.node.size or 1))
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return trace_call(function, args, kwargs)
+        result = trace_call(function, args, kwargs)
+        if function is np.matmul and all(isinstance(a, Batched) for a in (*args, result)):
+            result.factors = args
+        return result
 
 
 class Order:
@@ -140,8 +144,10 @@ class Order:
 
     @classmethod
     def batch_first(cls, graph: Graph, shape: tuple[int, ...]) -> Order:
-        """The order for an array whose first axis is the batch."""
+        """The order for an array whose first axis is the batch, or of which one row has all."""
         check_size(shape, graph.batch)
+        if graph.batch == 1:
+            return cls(graph, np.zeros(shape, np.intp))
         rows = np.arange(graph.batch).reshape(-1, *[1] * (len(shape) - 1))
         return cls(graph, np.broadcast_to(rows, shape))
 

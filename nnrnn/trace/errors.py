@@ -4,9 +4,15 @@ from typing import NoReturn, Self
 
 import numpy as np
 
+OVERWRITING = "no in-place writes to shared arrays"
+
 
 class CellRuleError(ValueError):
     """A step breaks one of the four rules that both engines rely on."""
+
+
+class WritesInPlace(CellRuleError):
+    """A step uses an operator such as `+=`. A loop then makes it safe for that, and tries again."""
 
 
 class CompileError(TypeError):
@@ -45,6 +51,16 @@ class RowsMixed(Exception):
 def broken(rule: str, advice: str) -> NoReturn:
     """Raise for a broken rule. The caller of the step puts the step's name in front."""
     raise CellRuleError(f'breaks the rule "{rule}": {advice}')
+
+
+def reads_overwritten() -> NoReturn:
+    """Raise for a write whose meaning in NumPy the tape cannot follow."""
+    broken(
+        OVERWRITING,
+        "it writes in place into an array that is read again: under another name, through a view, "
+        "or by the next step, as a weight, the context or an array from outside is. Write "
+        "c = c * f, not c *= f.",
+    )
 
 
 def unsupported(what: str) -> NoReturn:

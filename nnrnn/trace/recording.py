@@ -16,13 +16,13 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 import numpy as np
 
 from ..autograd import Tensor, data_of, needs_grad
-from ..autograd.modes import grad_enabled
+from ..autograd.modes import grad_enabled, in_place_of_writing
 from ..autograd.numpy_api.names import written_by
 from ..autograd.tensor import wrap
 from ..autograd.transforms.guard import Upstream
 from ..autograd.trees import map_leaves
-from .errors import broken, unsupported
-from .tracer import Tracer, writes_in_place
+from .errors import OVERWRITING, broken, reads_overwritten, unsupported
+from .tracer import Tracer, write, writes_in_place
 
 #: From a call to its result, and to the tree of the calls that have been seen to come next.
 Tree: TypeAlias = dict[Hashable, Any]
@@ -51,22 +51,31 @@ class Run:
 
     def on(self, function: Callable[[], Any]) -> Any:
         """Call `function`, whose stand-ins report to this run."""
-        token = _run.set(self)
+        token, writing = _run.set(self), in_place_of_writing.set(None)
         try:
             return function()
         finally:
             _run.reset(token)
+            in_place_of_writing.reset(writing)
 
 
 class Recording(Run):
     """A run that makes each call on real arrays, and lists it.
+
+    Those arrays also show what is a view of what, so it can refuse to read one that `+=` replaced.
+
+    Args:
+        earlier: A recording of the same code, if this one is to see that the code repeats itself.
 
     Attributes:
         calls: The name and the result of each call.
         size: Roughly the bytes that the list takes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: Recording | None = None) -> None:
+        self._earlier = earlier
+        self._overwritten: list[np.ndarray] = []
+        self._spoiled: list[tuple[np.ndarray, np.ndarray]] = []
         self.calls: list[tuple[Hashable, Any]] = []
         self.size = 0
         self._made: list[tuple[Recorded, np.ndarray]] = []
@@ -90,19 +99,47 @@ class Recording(Run):
             return wrap(self._real(value.data), value.requires_grad)
         if isinstance(value, np.ndarray):
             self.size += value.nbytes
-        if not isinstance(value, Recorded):
-            return value
-        if value.number >= len(self._made) or self._made[value.number][0] is not value:
-            broken(
-                "no in-place operators",
-                "it reads a value that it stored during an earlier step. Keep that in the state.",
-            )
-        return self._made[value.number][1]
+        if isinstance(value, Recorded):
+            if value.number >= len(self._made) or self._made[value.number][0] is not value:
+                broken(
+                    OVERWRITING,
+                    "it reads a value that it stored during an earlier step. Put it in the state.",
+                )
+            value = self._made[value.number][1]
+        if self._was_overwritten(value):
+            reads_overwritten()
+        return value
+
+    def _was_overwritten(self, value: Any) -> bool:
+        is_array = isinstance(value, np.ndarray)
+        return is_array and any(np.shares_memory(value, old) for old in self._overwritten)
+
+    def _overwrite(self, target: Any) -> None:
+        """Note that nothing may read `target` from now on."""
+        array = self._real(target)
+        if array.ndim:  # a number is never written into
+            self._overwritten.append(array)
+        if array is target and self._earlier:
+            if self._earlier._was_overwritten(array):  # so it outlives the step
+                reads_overwritten()
+            # NumPy reads a plain array without our knowing. If it does, other values will show.
+            self._spoiled.append((array, array.copy()))
+            array[...] = array == 0
+
+    def on(self, function: Callable[[], Any]) -> Any:
+        try:
+            return super().on(function)
+        finally:
+            for array, values in self._spoiled:
+                array[...] = values
 
     def call(self, name: Hashable, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function != np.add.at and written_by(function, args, kwargs) is not None:
             writes_in_place()
-        args, kwargs = map_leaves(self._real, (args, kwargs))
+        if function is overwrite:
+            function = self._overwrite
+        else:
+            args, kwargs = map_leaves(self._real, (args, kwargs))
         result = map_leaves(self.stand_in, function(*args, **kwargs))
         self.calls.append((name, result))
         self.size += 1000
@@ -134,6 +171,12 @@ def record(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def note(*values: Any) -> None:
     """Report which values a function returned."""
     RecordedTensor.call(_nothing, values, {})
+
+
+def overwrite(target: Any) -> None:
+    """Report to the current run, if there is one, that `+=` has replaced this array."""
+    if _run.get(None):
+        record(overwrite, (target,), {})
 
 
 def _nothing(*values: Any) -> None:
@@ -188,6 +231,9 @@ def _with_operators(kind: Any) -> Any:
     for word, ufunc in (ufuncs | {"matmul": np.matmul}).items():
         setattr(kind, f"__{word}__", lambda a, b, f=ufunc: a.call(f, (a, b), {}))
         setattr(kind, f"__r{word}__", lambda a, b, f=ufunc: a.call(f, (b, a), {}))
+    others = {"matmul": np.matmul, "pow": np.power, "mod": np.mod, "floordiv": np.floor_divide}
+    for word, ufunc in (ufuncs | others).items():
+        setattr(kind, f"__i{word}__", lambda a, b, f=ufunc: write(f, (a, b), {"out": (a,)}))
     return kind
 
 
@@ -215,7 +261,8 @@ class Recorded(Tracer):
         return record(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        return record(ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs)
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return (write if "out" in kwargs else record)(function, args, kwargs)
 
 
 @_with_operators
@@ -252,7 +299,8 @@ class RecordedTensor(Tensor):
         return self.call(op, args, kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        return self.call(ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs)
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return (write if "out" in kwargs else self.call)(function, args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function in Tracer.UNTRACED:
@@ -264,6 +312,10 @@ def _unless_taped(value: Any) -> Any:
     """The data of a real tensor, if it is a constant."""
     if type(value) is RecordedTensor or not isinstance(value, Tensor | Upstream):
         return value
-    if isinstance(value, Upstream) or needs_grad(value) or value.intercept:
+    if (
+        isinstance(value, Upstream)
+        or needs_grad(value)
+        or type(value).intercept is not Tensor.intercept
+    ):
         raise Interrupted
     return value.data

@@ -72,7 +72,9 @@ def _mean(x: Batched, axis: Any = None, *, keepdims: bool = False) -> Any:
 def _position(extreme: Any, x: Batched, axis: int | None = None, *, keepdims: bool = False) -> Any:
     """The first position of the extreme value. As in NumPy, a NaN counts as one."""
     if axis is None:
-        raise RowsMixed("searches the whole batch")
+        if _crosses_rows(x, axis):
+            raise RowsMixed("searches the whole batch")
+        return _position(extreme, x.reshape(-1), 0).reshape((1,) * x.ndim if keepdims else ())
     size = x.shape[axis]
     hit = (x == extreme(x, axis, keepdims=True)) | (x != x)
     places = np.arange(size, dtype=np.int32).reshape(size, *[1] * (x.ndim - 1 - axis % x.ndim))
@@ -90,8 +92,10 @@ REAL_CALLS |= {
 @traces(np.cumsum)
 def _cumsum(x: Any, axis: int | None = None) -> Any:
     """A prefix sum in log2(n) rounds: each adds the elements twice as far back as the last."""
-    if axis is None or _crosses_rows(x, axis):
+    if _crosses_rows(x, axis):
         raise RowsMixed("runs over the batch")
+    if axis is None:
+        x, axis = x.reshape(-1), 0
     x, before = _summable(x), (slice(None),) * normalize_axis_index(axis, x.ndim)
     for distance in (1 << k for k in range((x.shape[axis] - 1).bit_length())):
         head, tail = np.split(x, [distance], axis)

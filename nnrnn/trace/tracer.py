@@ -11,10 +11,11 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ..autograd import Tensor, data_of
 from ..autograd.gradients import StandIn
-from ..autograd.numpy_api.names import written_by
+from ..autograd.modes import in_place_of_writing
+from ..autograd.numpy_api.names import is_operator_in_place, written_by
 from ..autograd.transforms.guard import Upstream
 from ..autograd.trees import leaves, map_leaves
-from .errors import CellRuleError, broken, unsupported
+from .errors import OVERWRITING, CellRuleError, WritesInPlace, broken, unsupported
 
 _METHODS = {"flatten": np.ravel, "conjugate": np.conj}
 _SHAPE_ONLY = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
@@ -39,10 +40,19 @@ def _makes_a_number(*args: Any) -> NoReturn:
 
 def writes_in_place(*args: Any) -> NoReturn:
     broken(
-        "no in-place operators",
-        "it writes into an array. Write c = c * f, not c *= f. In place of c[:, 0] = a, build the "
-        "array with np.stack, np.concatenate or np.where.",
+        OVERWRITING,
+        "it writes into part of an array, or through `out=`. In place of c[i] = a and c[i] += a, "
+        "write c = nnrnn.at(c, i).set(a) and c = nnrnn.at(c, i).add(a).",
     )
+
+
+def write(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A call that writes into an array. Only operators such as `+=` can be traced."""
+    if not is_operator_in_place(function, args, kwargs):
+        writes_in_place()
+    if (instead := in_place_of_writing.get()) is None:
+        raise WritesInPlace("uses an in-place operator. Write c = c * f, not c *= f.")
+    return instead(function, *args)
 
 
 class Tracer(StandIn, NDArrayOperatorsMixin):
@@ -117,8 +127,8 @@ class Tracer(StandIn, NDArrayOperatorsMixin):
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         unsupported(
             "converting a traced value to a plain array, as np.asarray and np.array do. Join "
-            "values with np.stack; use nnrnn's logsumexp and softmax, not SciPy's; and to index a "
-            "fixed table with a traced value, pass the table as a weight"
+            "values with nnrnn.array; use nnrnn's logsumexp and softmax, not SciPy's; and to "
+            "index a fixed table with a traced value, pass the table as a weight"
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -174,7 +184,7 @@ class Tracer(StandIn, NDArrayOperatorsMixin):
 
     def _dispatch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if written_by(function, args, kwargs) is not None:
-            writes_in_place()
+            return write(function, args, kwargs)
         values = leaves((args, kwargs))
         if any(isinstance(value, Tensor | Upstream) for value in values):
             return NotImplemented  # the tensor records the op, and then calls NumPy on its tracer

@@ -82,9 +82,7 @@ BROKEN = {
         lambda cell, x, h: x if np.allclose(h, 0) else h,
         lambda cell, x, h: x if cell.parts["listed"][0](h).max() > 9 else h,
     ],
-    "no in-place operators": [
-        add_in_place,
-        scale_a_temporary,
+    "no in-place writes to shared arrays": [
         assign_a_column,
         decay_a_weight,
         keep_on_the_cell,
@@ -113,6 +111,8 @@ def test_a_broken_rule_is_named_before_anything_changes(engine, rule, update):
 
 
 LEGAL = {
+    "the state in place": add_in_place,
+    "a temporary in place": scale_a_temporary,
     "selection": lambda c, x, h: np.where(x > 0, h @ c.w, np.maximum(h, x).clip(-0.5, 0.5)),
     "row statistics": lambda c, x, h: (x + h - h.mean(-1, keepdims=True)) * np.exp(-c.rate),
     "variance": lambda c, x, h: x + h / np.sqrt(h.var(axis=-1, keepdims=True) + 1),
@@ -148,7 +148,7 @@ def test_a_cell_that_breaks_the_rules_can_still_be_stepped_on_the_tape():
 
 
 def test_a_wrapper_does_not_hide_a_broken_rule():
-    cell = nnrnn.VariationalDropout(Custom(scale_a_temporary), 0.5)
+    cell = nnrnn.VariationalDropout(Custom(assign_a_column), 0.5)
     with pytest.raises(CellRuleError, match='breaks the rule "no in-place'):
         Recurrent(cell)(normal(1, 2, WIDTH))
 

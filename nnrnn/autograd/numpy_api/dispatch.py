@@ -11,11 +11,12 @@ import numpy as np
 
 from .. import hooks
 from ..gradients import read_only
+from ..modes import in_place_of_writing
 from ..ops.registry import name_of
 from ..tensor import NUMPY, Tensor, data_of, needs_grad
 from ..transforms.guard import Upstream
 from ..trees import leaves, map_leaves
-from .names import written_by
+from .names import is_operator_in_place, written_by
 
 # These read only the shape of their argument, so no gradient is lost by passing them through.
 _SHAPE_ONLY = {np.zeros_like, np.ones_like, np.empty_like, np.shape, np.ndim, np.size}
@@ -28,6 +29,12 @@ def call(function: Any, args: Any, kwargs: dict[str, Any], types: Iterable[type]
     """
     if any(issubclass(kind, Upstream) for kind in types):
         return NotImplemented
+    if (
+        kwargs
+        and is_operator_in_place(function, args, kwargs)
+        and (write := in_place_of_writing.get())
+    ):
+        return write(function, *args)
     if function in _SHAPE_ONLY:
         return function(*map(data_of, args), **map_leaves(data_of, kwargs))
     replacement = NUMPY.get(function) or NUMPY.get(name_of(function))

@@ -27,6 +27,18 @@ def takes(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return True
 
 
+def is_operator_in_place(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this is the call that `x += y` makes, `np.add(x, y, out=x)`, or one like it."""
+    is_ufunc = isinstance(function, np.ufunc)
+    return (
+        is_ufunc
+        and len(args) == 2
+        and "out" in kwargs
+        and kwargs["out"][0] is args[0]
+        and "where" not in kwargs
+    )
+
+
 def written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The argument that a call writes into, or None."""
     if isinstance(getattr(function, "__self__", None), np.ufunc) and function.__name__ == "at":

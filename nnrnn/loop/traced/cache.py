@@ -13,10 +13,19 @@ from typing import Any
 
 import numpy as np
 
-from ...autograd.modes import complex_step, grad_enabled, grad_mode, jit_trace, switched
+from ...autograd.modes import (
+    complex_step,
+    grad_enabled,
+    grad_mode,
+    in_place_of_writing,
+    jit_trace,
+    switched,
+)
 from ...trace import CellRuleError
+from ...trace.errors import WritesInPlace, reads_overwritten
 from ...trace.recording import Contents, Interrupted, Recording, Run, Tree, note
 from ...trace.unbatched import forget_examples, replay
+from ..in_place import allowing_writes
 from ..step import Arrays, Inputs, Loop, Result, on_tape
 from .checks import (
     Traced,
@@ -111,11 +120,25 @@ def checked(loop: Loop, quiet: bool) -> tuple[Loop, Checked]:
     signature = _signature(loop)
     found = _tables.steps.get(signature) if loop.step.key else _follow(loop, signature, quiet)
     if found is None or not found.fits(loop.inputs.weights):
-        found = _learn(loop, signature)
+        loop, found = _look_further(loop, signature, quiet)
     if (results := found.results) is None:
         with _trying(loop):
             results = results_by_running(loop)
     return Loop(*loop[:4], results), found
+
+
+def _look_further(loop: Loop, signature: Hashable, quiet: bool) -> tuple[Loop, Checked]:
+    """A step that was not found may have to be checked, or to be made safe for `+=` first."""
+    if not loop.step.traced and real_rows(loop, 1):
+        return loop, Checked(loop, None, None)
+    safe = loop._replace(step=allowing_writes(loop.step))
+    found = _follow(safe, _signature(safe), quiet)
+    if found and found.fits(loop.inputs.weights):
+        return safe, found
+    try:
+        return loop, _learn(loop, signature)
+    except WritesInPlace:
+        return safe, _learn(safe, _signature(safe))
 
 
 def is_complex_step(loop: Loop) -> bool:
@@ -139,14 +162,15 @@ def _signature(loop: Loop) -> Hashable:
     rows = [(a.shape[2:], a.dtype, type(a)) for a in x]
     rows += [(a.shape[1:], a.dtype, type(a)) for a in state + context + start]
     rows += [(a.shape, a.dtype, type(a)) for a in weights]
-    form = len(x), len(state), len(context), len(start), step.outputs, step.has_backward
-    return step.key or step.name, loop.wanted, grad_enabled.get(), form, *rows
+    form = len(x), len(state), len(context), len(start), step.outputs
+    kind = step.has_backward, step.vectorized, step.traced, step.writes
+    return step.key or step.name, loop.wanted, grad_enabled.get(), form + kind, *rows
 
 
 def _follow(loop: Loop, signature: Hashable, quiet: bool) -> Checked | None:
     """Run the step on stand-ins. If a step has made the same calls before, return its checks."""
     for taped in (False, True):
-        if root := _tables.trees.get((signature, loop.flags.batch, taped)):
+        if root := _tables.trees.get((signature, _recorded_rows(loop), taped)):
             run = Run(root[1])
             try:
                 with Silence() if quiet else nullcontext():
@@ -155,6 +179,10 @@ def _follow(loop: Loop, signature: Hashable, quiet: bool) -> Checked | None:
             except (Interrupted, Exception):  # an error of the step's own will come again
                 continue
     return None
+
+
+def _recorded_rows(loop: Loop) -> int:
+    return loop.flags.batch if loop.step.vectorized else 1
 
 
 def run_once(loop: Loop, now: Inputs, taped: bool) -> None:
@@ -170,9 +198,11 @@ def run_once(loop: Loop, now: Inputs, taped: bool) -> None:
         return step.rule(model, x, now.state, now.context) if whole else (x[:1], None)
 
     needs_tape = not step.has_backward
-    if wanted is None or step.has_backward or taped:
+    if wanted is None or step.has_backward or taped or step.writes:
         values, backward = run(now)
         note(values, backward(values[: len(now.state)]) if wanted and step.has_backward else None)
+        if step.writes:  # read what the next step, and a second backward pass, would read
+            note(now, backward(values[: len(now.state)]) if wanted and step.has_backward else None)
         needs_tape = needs_tape or len(values) > len(now.state)
     if wanted is None or not (needs_tape or step.project):
         return
@@ -187,19 +217,23 @@ def run_once(loop: Loop, now: Inputs, taped: bool) -> None:
             note(run(now.like(tensors), needs_tape)[0])
 
 
-def _record(loop: Loop, rows: int) -> tuple[Recording, Inputs, bool] | None:
+def _record(
+    loop: Loop, rows: int, earlier: Recording | None = None
+) -> tuple[Recording, Inputs, bool] | None:
     """The step's calls on so many real rows, their stand-ins, and whether it took a real tape."""
     if (arrays := real_rows(loop, rows)) is None:
         return None
     for taped in (False, True):
-        recording = Recording()
+        recording = Recording(earlier)
         now = arrays.like(map(recording.stand_in, arrays.flat()))
         try:
             recording.on(partial(run_once, loop, now, taped))
             return recording, now, taped
         except Interrupted:
             continue
-        except Exception:  # the checks will say what is wrong, or else run at every call
+        except Exception as error:  # the checks will say what is wrong, or else run at every call
+            if isinstance(error, WritesInPlace) or loop.step.writes:  # only a record can tell
+                raise
             break
     return None
 
@@ -208,10 +242,20 @@ def _record(loop: Loop, rows: int) -> tuple[Recording, Inputs, bool] | None:
 def _trying(loop: Loop) -> Iterator[None]:
     """A `with` block that runs the loop's step only in order to learn about it."""
     try:
-        with Silence(), np.errstate(all="ignore"), no_random_numbers():
+        with (
+            Silence(),
+            np.errstate(all="ignore"),
+            no_random_numbers(),
+            switched(in_place_of_writing, None),
+        ):
             yield
     except CellRuleError as error:
-        error.args = (f"{loop.step.name} {error}",)
+        is_about_rows = any(word in str(error) for word in ("shape", "rows are", "`if`"))
+        error.args = (f"{loop.step.name} {error} {loop.step.advice * is_about_rows}".strip(),)
+        raise
+    except (IndexError, TypeError, ValueError) as error:
+        if loop.step.vectorized and loop.step.advice:
+            error.add_note(loop.step.advice)
         raise
 
 
@@ -220,7 +264,8 @@ def _learn(loop: Loop, signature: Hashable) -> Checked:
     if len(_tables.steps) >= _MOST_STEPS or _tables.size > _MOST_BYTES:
         forget()
     _keep_freed_pages()
-    batch, tables = loop.flags.batch, _tables
+    batch, rows, tables = _recorded_rows(loop), loop.step.rows, _tables
+    others = (2,) if loop.step.vectorized else ()  # the other sizes of batch to check it on
     if loop.step.key:
         with _trying(loop):
             found = Checked(loop, check_step(loop, batches=()), None)
@@ -228,18 +273,22 @@ def _learn(loop: Loop, signature: Hashable) -> Checked:
         return found
 
     with _trying(loop):
-        whole, few, again = (_record(loop, rows) for rows in (batch, 3, 3))
+        whole, few = _record(loop, batch), _record(loop, rows)
+        again = few and _record(loop, rows, earlier=few[0])
         if not (whole and few and again):  # so it will be checked and traced at every call
-            return Checked(loop, check_step(loop, {2, batch} - {0, 1, 3}), None)
+            return Checked(loop, check_step(loop, {*others, batch} - {0, 1, 3}), None)
         (recording, stand_ins, taped), calls = whole, few[0].names
         if again[0].names != calls:
-            differs_each_time()
+            is_spoiled = (
+                loop.step.writes and (third := _record(loop, rows)) and third[0].names == calls
+            )
+            reads_overwritten() if is_spoiled else differs_each_time()
         # The program is traced on three rows. If the step may have taken another path on the real
         # number, only a trace on that many can tell whether it computes the same.
-        real_size = () if _are_alike(recording.names, batch, calls, 3) else (batch,)
+        real_size = () if _are_alike(recording.names, batch, calls, rows) else (batch,)
         known = tables.steps.get((signature, calls))
         if known is None or not known.fits(loop.inputs.weights):
-            known = Checked(loop, check_step(loop, (2, *real_size)), calls)
+            known = Checked(loop, check_step(loop, (*others, *real_size)), calls)
         elif real_size:
             check_step(loop, real_size)
     _, tree = tables.trees.setdefault((signature, batch, taped), (stand_ins, {}))

@@ -3,7 +3,8 @@
 Both engines rely on those rules, since they step only the unmasked rows, share rows out among
 threads, keep arrays for the backward pass without copying them, and trace or repeat a step at will.
 
-The tracers themselves refuse an `if` on a value, a write in place, and a result that mixes rows.
+The tracers themselves refuse an `if` on a value and a result that mixes rows, and a recording
+refuses a write to an array that is read again (see in_place.py).
 Whatever else varies shows when two traces, on batches of different sizes, give different graphs.
 A step that cannot be traced is tried on a few of its real rows instead.
 """
@@ -21,7 +22,7 @@ from ...autograd.gradients import read_only
 from ...autograd.trees import Branch, leaves, walk
 from ...seeding import generator, seeded
 from ...trace import CellRuleError, Tracing
-from ...trace.errors import Unfinished, broken
+from ...trace.errors import OVERWRITING, Unfinished, broken, reads_overwritten
 from ...trace.graph import nodes_of
 from ...trace.unbatched import Unbatched, ancestors
 from ..step import Arrays, Inputs, Loop, Result, precision_of
@@ -39,7 +40,8 @@ class Traced(NamedTuple):
 def check_step(loop: Loop, batches: Iterable[int]) -> Traced | None:
     """Raise a `CellRuleError` that names the rule, if the loop's step breaks one.
 
-    Its graph must be the same for these sizes of batch as for 3. Returns None if it has no graph.
+    Its graph must be the same for these sizes of batch as for `step.rows`.
+    Returns None if it has no graph.
     """
     try:
         return _by_tracing(loop, batches)
@@ -49,7 +51,8 @@ def check_step(loop: Loop, batches: Iterable[int]) -> Traced | None:
         raise
     except Exception:  # if it is the step's own fault, real rows will show it
         pass
-    _by_running(loop)
+    if loop.step.vectorized:
+        _by_running(loop)
     return None
 
 
@@ -65,18 +68,13 @@ def try_step(loop: Loop, now: Inputs) -> tuple[Arrays, Arrays]:
     else:
         values, grads = step.rule(model, x, now.state, now.context)[0], ()
     if any(map(needs_grad, [*values, *x])):
-        raise CellRuleError(
-            "reads a tensor from outside, which needs a gradient but would get none. In a cell, "
-            "make it a Parameter that is an attribute of the cell, or pass it as context. For "
-            "scan, pass it or its module in weights, or in context. To read its values alone, "
-            "use nnrnn.detach."
-        )
+        reads_outside_tensor()
     for path, part, old in before:
         for name, value in vars(part).items():
             is_cached = isinstance(getattr(type(part), name, None), cached_property)
             if value is not old.get(name) and not is_cached:
                 broken(
-                    "no in-place operators",
+                    OVERWRITING,
                     f"it assigns to {'.'.join(filter(None, ['self', path, name]))}, which would "
                     "not last until the next step. Make it part of the state, or of Saved(...).",
                 )
@@ -88,10 +86,10 @@ def results_of_step(values: Arrays, state: Arrays, precision: np.dtype) -> list[
     kinds = {"f": precision, "c": np.result_type(precision, np.complex64)}
     dtypes = [kinds.get(value.dtype.kind, value.dtype) for value in values]
     for i, part in enumerate(state):
-        if dtypes[i].kind != "c":
-            dtypes[i] = (
-                part.dtype if part.dtype.kind in "fc" else np.result_type(dtypes[i], part.dtype)
-            )
+        if part.dtype.kind in "fc" and dtypes[i].kind != "c":
+            dtypes[i] = part.dtype
+        elif dtypes[i].kind in "biu":
+            dtypes[i] = np.result_type(dtypes[i], part.dtype)
     return [Result(value.shape[1:], dtype) for value, dtype in zip(values, dtypes, strict=True)]
 
 
@@ -108,9 +106,9 @@ def _by_tracing(loop: Loop, batches: Iterable[int]) -> Traced:
         results = results_of_step(values, now.state, precision)
         return _outline(roots, totals), Traced(results, tracing.guards, now.weights)
 
-    outline, traced = trace(3)
+    outline, traced = trace(loop.step.rows)
     if any(trace(batch)[0] != outline for batch in batches):
-        if trace(3)[0] != outline:
+        if trace(loop.step.rows)[0] != outline:
             differs_each_time()
         broken("rows are independent", "a row's result depends on the size of the batch.")
     return traced
@@ -167,7 +165,9 @@ def _try_on_arrays(loop: Loop, now: Inputs) -> tuple[Arrays, Arrays]:
         raise error.among(real_steps(loop, len(now.flat()[0]))[0], loop.flags.batch) from None
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         if "read-only" in str(error):
-            broken("no in-place operators", "it writes into an array that it was given.")
+            reads_overwritten()
+        if not loop.step.vectorized:
+            raise
         error.add_note(
             f"This came from trying {loop.step.name} on {len(now.flat()[0])} rows of the batch. A "
             "step may be given any number of rows, so pass values that differ by row as context. "
@@ -185,7 +185,12 @@ def _some_rows(loop: Loop, count: int) -> Inputs:
 
 def results_by_running(loop: Loop) -> list[Result]:
     """What the values of a step that cannot be traced look like."""
-    values, _ = _try_on_arrays(loop, _some_rows(loop, 4))
+    first = _some_rows(loop, 4 if loop.step.vectorized else 1)
+    values, _ = _try_on_arrays(loop, first)
+    if not loop.step.vectorized:  # no other check has seen that it repeats itself
+        pairs = zip(values, _try_on_arrays(loop, first)[0], strict=True)
+        if not all(np.array_equal(a, b, equal_nan=True) for a, b in pairs):
+            differs_each_time()
     return results_of_step(values, loop.inputs.state, precision_of(loop.inputs.flat()))
 
 
@@ -224,6 +229,16 @@ def _check_repeats(loop: Loop) -> None:
     except Exception as error:
         if "no random numbers" in str(error):
             raise error from None
+
+
+def reads_outside_tensor() -> NoReturn:
+    """Refuse a step whose results depend on a tensor that is not among its arguments."""
+    raise CellRuleError(
+        "reads a tensor from outside, which needs a gradient but would get none. In a cell, "
+        "make it a Parameter that is an attribute of the cell, or pass it as context. For "
+        "scan, pass it or its module in weights, or in context. To read its values alone, "
+        "use nnrnn.detach."
+    )
 
 
 def differs_each_time() -> NoReturn:

@@ -78,7 +78,9 @@ def launched(program: compiler.Program, *arguments: Any) -> tuple[list[Array], B
 def _traced(loop: Loop, guarded: bool) -> tuple[TracedStep, list[bool]]:
     try:
         with switched(guarding, guarded), np.errstate(all="ignore"):
-            trace, given = trace_sweeps(loop, Tracing(precision_of(loop.inputs.flat())))
+            trace, given = trace_sweeps(
+                loop, Tracing(precision_of(loop.inputs.flat()), loop.step.rows)
+            )
     except CellRuleError as error:
         error.args = (f"{loop.step.name} {error}",)
         raise

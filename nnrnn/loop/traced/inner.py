@@ -17,6 +17,7 @@ from ...trace.loops import BOOL, InnerLoop, LoopNodes
 from ...trace.recording import Recorded, record
 from ..bptt import at
 from ..step import WHILE, Arrays, Engine, Flags, Inputs, Loop, in_precision, precision_of
+from ..wrappers import take
 from .cache import run_once
 from .checks import results_of_step, try_step
 from .sweeps import trace_sweeps, tracers_for
@@ -33,13 +34,15 @@ def prepared(loop: Loop, has_tape: bool) -> tuple[Loop, Engine]:
     if any(isinstance(value, Recorded) for value in (*flat, *loop.flags[2:])):
         precision = precision_of(flat)
         now = loop.inputs.like(record(_first_step, (loop.inputs, loop.flags), {}))
+        if not loop.step.vectorized:
+            now = Inputs._make([*(take(part, slice(1)) for part in now[:4]), now.weights])
     else:
         rows = _Rows(loop)
         precision = rows.outer.graph.dtype  # as anywhere in a step, no constant may widen it
         weights = tuple(in_precision(as_unbatched(w), precision) for w in loop.inputs.weights)
         per_row = [in_precision(value, precision) for value in flat[: len(flat) - len(weights)]]
         loop = loop._replace(inputs=loop.inputs.like([*per_row, *weights]))
-        now = tracers_for(Tracing(precision), loop.inputs)
+        now = tracers_for(Tracing(precision, loop.step.rows), loop.inputs)
     try:
         values, _ = try_step(loop, now)
     except CellRuleError as error:
@@ -89,7 +92,11 @@ class _Rows:
 def _traced(loop: Loop, rows: _Rows) -> tuple[Sequence[Array], Backward]:
     """Trace the step into a graph of its own, and make its sweeps nodes of the outer graph."""
     (x, state, context, start, _), (_, length, mask, *flags) = loop.inputs, loop.flags
-    outer, inner, was_guarded = rows.outer.graph, Tracing(rows.outer.graph.dtype), guarding.get()
+    outer, inner, was_guarded = (
+        rows.outer.graph,
+        Tracing(rows.outer.graph.dtype, loop.step.rows),
+        guarding.get(),
+    )
     streams = rows.nodes([*x, *(flag for flag in flags if flag is not None)])
     carried, constant = rows.nodes(state), rows.nodes(context + start)
 

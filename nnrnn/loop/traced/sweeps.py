@@ -1,6 +1,7 @@
 """Trace one step forward, and one step back, into a graph."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ import numpy as np
 from ...autograd import data_of
 from ...autograd.modes import guarding
 from ...trace import Sweep, TracedStep, Tracing
+from ...trace.one_row import summing_over_rows
 from ..bptt import add
-from ..step import Flags, Inputs, Loop, gradients_of, projected, rule_of, with_guard
+from ..step import Flags, Inputs, Loop, gradients_of, on_tape, projected, rule_of, with_guard
 from ..wrappers import steered
 
 
@@ -34,7 +36,8 @@ def trace_sweeps(loop: Loop, tracing: Tracing) -> tuple[TracedStep, list[bool]]:
     now, read, nodes = tracers_for(tracing, loop.inputs), tracing.read, tracing.nodes
     reset, cut = (f if f is None else tracing.rows((), f.dtype) for f in loop.flags[3:])
     one = loop._replace(inputs=now, flags=Flags(tracing.graph.batch, 1, None, reset, cut))
-    step, flags = steered(rule_of(one), one.flags)
+    tape = on_tape if loop.step.vectorized else partial(on_tape, backward_of=summing_over_rows)
+    step, flags = steered(rule_of(one, tape), one.flags)
     x, project_backward = projected(one)
     values, step_backward = step(x + flags, now.state, now.context + now.start)
     state, y = values[: len(now.state)], [values[i] for i in loop.outputs]
