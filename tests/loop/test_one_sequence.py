@@ -76,6 +76,7 @@ def test_sequence_arguments_mean_the_same(scan, options):
     assert_same(*both_spellings(scan, **options), *ARRAYS)
 
 
+@pytest.mark.slow
 def test_forward_mode_and_second_derivatives(scan):
     def derived(function):
         def derivatives(*values):
@@ -148,7 +149,14 @@ def spectral(x, h, w):
     return abs(z), np.hstack([z.real, z.imag])
 
 
-@pytest.mark.parametrize("step", [kalman, choices, series, constants, spectral])
+@pytest.mark.parametrize(
+    "step",
+    [
+        choices,
+        constants,
+        *(pytest.param(s, marks=pytest.mark.slow) for s in (kalman, series, spectral)),
+    ],
+)
 def test_one_sequence_against_a_python_loop(scan, step):
     def stacked(*args, **weights):
         y, state = python_loop(step, *args, **weights)

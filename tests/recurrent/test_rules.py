@@ -148,7 +148,7 @@ def test_a_cell_that_breaks_the_rules_can_still_be_stepped_on_the_tape():
 
 
 def test_a_wrapper_does_not_hide_a_broken_rule():
-    cell = nnrnn.VariationalDropout(Custom(assign_a_column), 0.5)
+    cell = nnrnn.VariationalDropout(Custom(keep_on_the_cell), 0.5)
     with pytest.raises(CellRuleError, match='breaks the rule "no in-place'):
         Recurrent(cell)(normal(1, 2, WIDTH))
 

@@ -162,9 +162,8 @@ def _signature(loop: Loop) -> Hashable:
     rows = [(a.shape[2:], a.dtype, type(a)) for a in x]
     rows += [(a.shape[1:], a.dtype, type(a)) for a in state + context + start]
     rows += [(a.shape, a.dtype, type(a)) for a in weights]
-    form = len(x), len(state), len(context), len(start), step.outputs
-    kind = step.has_backward, step.vectorized, step.traced, step.writes
-    return step.key or step.name, loop.wanted, grad_enabled.get(), form + kind, *rows
+    form = *map(len, loop.inputs), step.outputs, step.has_backward, step.vectorized, step.traced
+    return step.key or step.name, loop.wanted, grad_enabled.get(), step.writes, form, *rows
 
 
 def _follow(loop: Loop, signature: Hashable, quiet: bool) -> Checked | None:
