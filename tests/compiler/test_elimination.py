@@ -7,6 +7,7 @@ import nnrnn
 from nnrnn.autograd.trees import leaves
 from nnrnn.trace import Tracing
 from nnrnn.trace.graph import nodes_of
+from tests.compiler.harness import Scratch
 from tests.recurrent.common import leaf, normal
 
 pytestmark = pytest.mark.slow
@@ -64,3 +65,13 @@ def test_the_graph_does_not_grow_with_the_matrix():
         return len(nodes_of(tracing.nodes([np.linalg.inv(a), np.linalg.cholesky(a)])))
 
     assert nodes(10) == nodes(100)
+
+
+def test_an_export_still_writes_the_elimination_out():
+    onnx = pytest.importorskip("onnx")
+
+    def solved(cell, x, h):
+        return np.linalg.solve(x[:, None] * cell.w + 4 * np.eye(9), h[..., None] + 1)[..., 0]
+
+    model = nnrnn.interop.to_onnx(nnrnn.Recurrent(Scratch(solved, width=9)))
+    onnx.checker.check_model(model)

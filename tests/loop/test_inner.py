@@ -312,6 +312,7 @@ def test_per_sample_gradients_pass_through_an_inner_loop():
     assert_same(*map(leaves, outcomes))
 
 
+@pytest.mark.slow
 def test_an_export_refuses_an_inner_loop_by_name(tmp_path):
     pytest.importorskip("onnx")
     with pytest.raises(ValueError, match="a loop inside a step"):
