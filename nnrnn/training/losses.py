@@ -139,6 +139,10 @@ def binary_cross_entropy(
     return _apply(rule, logits, target, keep, target.shape, reduction, sample_weight)
 
 
+#: The losses that give a value for each element or step, with `reduction="none"`.
+BY_ELEMENT = (mse_loss, cross_entropy, binary_cross_entropy)
+
+
 def accuracy(logits: Any, target: Any, *, lengths: Any = None, mask: Any = None) -> float:
     """The share of right answers.
 

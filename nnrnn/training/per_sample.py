@@ -32,7 +32,7 @@ from ..recurrent import Cell
 from .data import Batch
 from .fitting.calling import Criterion, Measure, forward
 from .fitting.sources import Stored
-from .losses import binary_cross_entropy, cross_entropy, mse_loss
+from .losses import BY_ELEMENT
 
 # nnrnn's activation functions, which treat each element on its own, as NumPy's ufuncs do.
 _ELEMENTWISE = [OPS[name] for name in ("abs", "exp", "relu", "sigmoid", "softplus", "tanh")]
@@ -184,7 +184,7 @@ def _in_one_pass(
 
 def _seeds(loss: Criterion, output: Any, batch: Batch, parameters: list[Tensor]) -> Seeds:
     """The gradients that start the backward pass, such that each row gets that of its own loss."""
-    if loss.function in (mse_loss, cross_entropy, binary_cross_entropy):
+    if loss.function in BY_ELEMENT:
         options = loss.keywords_for(output, batch)
         losses = loss.function(output, batch.y, reduction="none", **options)
         counts = np.full(batch.size, math.prod(losses.shape[1:]))

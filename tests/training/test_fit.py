@@ -1,4 +1,5 @@
 import copy
+import functools
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -431,3 +432,12 @@ def test_a_complex_parameter_is_fitted_and_resumed(tmp_path):
         options = {"optimizer": optim.SGD(model.parameters(), 0.1), "loss": mse_loss}
         fit(model, x, (2 - 1j) * x, epochs=epochs, checkpoint=tmp_path / "run.npz", **options)
     assert model.factor.item() == pytest.approx(2 - 1j, abs=1e-4)
+
+
+def test_a_loss_that_wraps_a_built_in_one_is_still_watched():
+    @functools.wraps(mse_loss)
+    def loss(output, target):
+        return ((output - target) ** 2).mean()
+
+    with pytest.raises(ValueError, match="pairs each output"):
+        fit(Network(GRU(2, 4), Linear(4, 1)), X, Y, loss=loss)

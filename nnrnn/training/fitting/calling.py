@@ -15,13 +15,15 @@ from ...checkpoint.description import in_library
 from ...nn import Module
 from ...recurrent import Layer
 from ...recurrent.state import BidirectionalState, StackState, State
+from .. import losses
+from ..ctc import ctc_loss
 from ..data import Batch, spans, unclear_outputs
-from ..losses import RowError, count_of, divisor_for, reduce
 from .broadcasting import call_watched, differ_by_an_axis
 
 #: A loss or a metric: `(output, target)`, and `lengths=` for padded per-step outputs.
 Measure: TypeAlias = Callable[..., Any]
 
+_BUILT_IN = (*losses.BY_ELEMENT, ctc_loss, losses.accuracy)
 _STATES = (State, StackState, BidirectionalState, type(None))
 
 
@@ -64,7 +66,7 @@ class Criterion:
         self.name, self.function = name, function
         self._has_met_padding = False
         self._safe_axes: set[tuple[int, ...]] = set()  # of outputs and targets: see `_value`
-        self._is_ours = in_library(function)
+        self._is_ours = (function.func if type(function) is partial else function) in _BUILT_IN
         self.keywords: set[str] = set()
         with suppress(TypeError, ValueError):  # a built-in function may have no signature
             found = inspect.signature(getattr(function, "forward", function)).parameters.values()
@@ -97,7 +99,7 @@ class Criterion:
         options = self.keywords_for(output, batch)
         try:
             value = self._value(output, batch, options)
-        except RowError as error:
+        except losses.RowError as error:
             raise ValueError(f"sample {batch.rows[error.args[0]]} {error.args[1]}") from None
         is_number, weights = getattr(value, "size", 1) == 1, batch.weights
         if "sample_weight" in options:
@@ -147,4 +149,5 @@ class Criterion:
             and spans(shape, batch.lengths, batch.steps)
         ):
             keep = np.arange(shape[1]) < batch.lengths[:, None]
-        return reduce(values, weights, keep, divisor_for("mean", count_of(shape, keep)))
+        divisor = losses.divisor_for("mean", losses.count_of(shape, keep))
+        return losses.reduce(values, weights, keep, divisor)
