@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Array, Tensor, data_of
-from ..autograd.gradients import or_zeros
+from ..autograd.gradients import conjugated, or_zeros
 from ..autograd.modes import grad_mode
-from ..autograd.tensor import conjugated, wrap
+from ..autograd.tensor import wrap
 from ..autograd.transforms.guard import settled
 from ..autograd.transforms.higher_order import gradients
 from ..autograd.trees import walk

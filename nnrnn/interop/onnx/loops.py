@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...autograd.trees import leaves, unflatten
+from ...autograd import data_of
+from ...autograd.trees import bind, leaves, unflatten
 from ...nn import seeded
 from ...recurrent import GRUCell, LSTMCell, PeepholeLSTMCell, Recurrent, RNNCell, VariationalDropout
+from ...recurrent.cell_step import CellStep, weights_of
 from ..layout import ONNX_GATES, arrays_of, initial_state, kind_of, reordered
 from .graph import Graph
-from .step import check_step, take_step
 from .values import Value, stored, traced
 
 _CELLS = {RNNCell: "RNN", LSTMCell: "LSTM", PeepholeLSTMCell: "LSTM", GRUCell: "GRU"}
@@ -64,6 +65,24 @@ def _nan_in(add: Graph, x: str) -> str:
     reaches every unit from that step on, so the writer adds it to the node's results.
     """
     return add("ReduceSum", add("Where", add("IsNaN", x), x, add("CastLike", 0, x)), [-1])
+
+
+def _take_step(layer: Any, cell: Any, x: Any, state: Sequence[Any], context: dict[str, Any]) -> Any:
+    """The parts of the new state, and what `layer` outputs at this step.
+
+    Args:
+        layer: A `Recurrent` layer.
+        cell: A copy of its cell, whose parameters are tracers.
+        x: One step's projected input.
+        state: The parts of the old state.
+        context: The values that the step names.
+    """
+    names = layer.outputs or tuple(cell.state_sizes)[:1]
+    step = CellStep(layer.cell, weights_of(layer.cell), names, (), context)
+    values, _ = step.check(cell, (x,), tuple(state), tuple(leaves(context)), None)
+    new = [data_of(value).astype(old.dtype) for value, old in zip(values, state, strict=False)]
+    outputs = tuple([*new, *values[len(new) :]][number] for number in step.outputs)
+    return new, outputs if layer.outputs else outputs[0]
 
 
 class LoopWriter:
@@ -174,9 +193,11 @@ class LoopWriter:
 
         old, x_now = list(map(body_input, starts.values())), body_input(projected)
         active = body.input(body.new_name("in"), bool, [1, "batch", 1]) if self.mask else ""
-        step = partial(take_step, layer)
+        step = partial(_take_step, layer)
         new, outputs = traced(body, self.dtype, active, cell, step, x_now, old, context)
-        check_step(layer, x, context)
+        # A call on no steps refuses a step that breaks a rule.
+        zeros = {key: np.zeros((1, *value.shape), value.dtype) for key, value in context.items()}
+        bind(layer, {"cell.compiled": False})(np.zeros((1, 0, *x.shape), x.dtype), context=zeros)
         for i, now in enumerate(new if active else ()):  # a row that has ended keeps its state
             new[i] = replace(now, name=body.where(active, now.name, old[i].name, now.stored_dtype))
         for value in leaves((new, outputs)):

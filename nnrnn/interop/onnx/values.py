@@ -9,12 +9,12 @@ import numpy as np
 
 from ...autograd import data_of
 from ...autograd.trees import bind, leaves, map_leaves, unflatten, walk
+from ...loop.step import in_precision
 from ...nn import Module, Parameter
 from ...trace import Tracing
 from ...trace.graph import Node, nodes_of
 from .graph import Graph
 from .nodes import Translation
-from .step import in_precision
 
 
 @dataclass(frozen=True)

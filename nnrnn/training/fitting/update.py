@@ -11,7 +11,7 @@ from ...autograd.tape import backpropagate, history
 from ...autograd.trees import leaves, named_leaves
 from ...nn import Module, Parameter
 from ..data import Batch
-from ..optim.gradients import clip_unchecked
+from ..optim.gradients import clip_grad_norm
 from ..optim.optimizer import Optimizer
 from .calling import Criterion, forward
 
@@ -65,7 +65,7 @@ class Update:
             raise self._explain(f"the loss is {value}", batch, _forward_fault(loss))
         loss.backward()
         try:
-            norm = clip_unchecked(self.optimizer.parameters, self.clip)
+            norm = clip_grad_norm(self.optimizer.parameters, self.clip)
         except FloatingPointError as error:
             again = self.loss(forward(self.model, batch, **self.options), batch)[0]
             raise self._explain(str(error), batch, _backward_fault(again)) from None

@@ -73,22 +73,15 @@ def clip_grad_norm(parameters: Iterable[Tensor], max_norm: float) -> float:
     """
     if max_norm != math.inf:
         arguments.non_negative("max_norm", max_norm)
-    return clip_unchecked(checked_parameters(parameters), float(max_norm))
-
-
-def clip_unchecked(parameters: list[Tensor], max_norm: float) -> float:
-    """`clip_grad_norm`, for a caller that has checked the arguments."""
-    parameters = with_gradients(parameters)
+    parameters = with_gradients(checked_parameters(parameters))
     grads: list[Array] = [parameter.grad for parameter in parameters]
     norm = math.sqrt(sum([float(sum_of_squares(grad).real) for grad in grads]))
     if not 1e-12 < norm < math.inf:  # the squares may have overflowed or underflowed
-        peaks = [float(np.max(abs(grad), initial=0)) for grad in grads]
-        if not all(map(math.isfinite, peaks)):
+        if not all(np.isfinite(grad).all() for grad in grads):
             raise FloatingPointError("a gradient holds NaN or infinity")
-        parts = zip(grads, peaks, strict=True)
-        norm = math.hypot(*(peak * float(np.linalg.norm(g / peak)) for g, peak in parts if peak))
-    if norm > max_norm:
-        factor: Any = max_norm / norm
+        norm = math.hypot(*(np.hypot.reduce(abs(grad), None, float, initial=0) for grad in grads))
+    if norm > float(max_norm):
+        factor: Any = float(max_norm) / norm
         factor = factor if factor > 1e-30 else np.float64(factor)  # too small for float32
         for parameter, grad in zip(parameters, grads, strict=True):
             record = record_of(parameter)

@@ -153,9 +153,6 @@ class Optimizer:
 
     def _pack(self, current: list[Tensor]) -> list["_Pack"]:
         """One pack for each set of parameters with the same group, dtype and number of steps."""
-        ids = len(self.param_groups), [*map(id, current)], [p.data.dtype for p in current]
-        if self._packs and self._packs[0].made_for == ids:
-            return self._packs
         groups = {p: n for n, group in enumerate(self.param_groups) for p in group["params"]}
         if groups.keys() != set(self.parameters):
             raise ValueError("an optimiser's parameters cannot change; make a new optimiser")
@@ -170,7 +167,6 @@ class Optimizer:
             known.get((dtype, *indices)) or _Pack(self, group, indices)
             for (group, dtype, _), indices in members.items()
         ]
-        self._packs[0].made_for = ids
         return self._packs
 
     def state_dict(self) -> dict[str, Any]:
@@ -235,7 +231,6 @@ class _Pack:
 
     def __init__(self, optimizer: Optimizer, group: int, indices: list[int]) -> None:
         self.group, self.indices = group, indices
-        self.made_for: Any = None  # the parameters of the step that this is the first pack of
         parameters = [optimizer.parameters[index] for index in indices]
         size, self.dtype = sum(parameter.size for parameter in parameters), parameters[0].dtype
         flat = _aligned_zeros(1 + len(optimizer.slots), size, self.dtype)
@@ -253,11 +248,11 @@ class _Pack:
         rules = {
             getattr(method, "__func__", None) for method in (optimizer.update, optimizer.decay)
         }
-        self.built_in = any(rules == {kind.update, kind.decay} for kind in OPTIMIZERS.values())
-        self.checked = False  # whether a user's `update` has been seen to act on a gradient
+        built_in = any(rules == {kind.update, kind.decay} for kind in OPTIMIZERS.values())
+        self.checked = built_in  # whether `update` is known to act on a gradient
         # Native code pays from this size on. NumPy's calls for a parameter cost 2,000 elements.
         large = size + 2000 * len(indices) > 30_000
-        self.may_fuse = self.built_in and large and self.dtype in (np.float32, np.float64)
+        self.may_fuse = built_in and large and self.dtype in (np.float32, np.float64)
 
     def step(self, optimizer: Optimizer, step: int) -> None:
         """Update these parameters, for the `step`th time."""
@@ -276,12 +271,9 @@ class _Pack:
                 if optimizer.weight_decay and optimizer.decay(parameter.data, grad) is not None:  # type: ignore[func-returns-value]
                     raise TypeError("decay() must change weight or grad in place, and return None")
             for grad, *slots in self.chunks:
-                if self.built_in:
-                    optimizer.update(grad, step, *slots)
-                else:
-                    check = not self.checked and optimizer.lr != 1 and bool(grad.any())
-                    _users_update(optimizer, grad, step, slots, check)
-                    self.checked |= check
+                check = not self.checked and optimizer.lr != 1 and bool(grad.any())
+                _update_in_place(optimizer, grad, step, slots, check)
+                self.checked |= check
             for parameter, change, _ in self.pieces:
                 parameter.data -= change
         if step % 64 == 0:
@@ -312,7 +304,7 @@ def _aligned_zeros(rows: int, size: int, dtype: np.dtype) -> Array:
     return memory[start : start + rows * stride].view(dtype).reshape(rows, -1)[:, :size]
 
 
-def _users_update(
+def _update_in_place(
     optimizer: Optimizer, grad: Array, step: int, slots: list[Array], check: bool
 ) -> None:
     """Leave the amount to subtract in `grad`, whether `update` returns it or writes it there."""
