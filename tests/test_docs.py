@@ -3,7 +3,7 @@
 Every `python` block of a page runs, in order, in one namespace and an empty folder. A comment on
 the line above a block ties its text to the truth:
 
-    <!-- source: nnrnn/loop/bptt.py:retreat -->         a copy of that definition; it is not run
+    <!-- source: nnrnn/loop/bptt.py:backward -->        a copy of that definition; it is not run
     <!-- output -->                                     what the block before it prints
 
 After a change to the source, `python tests/test_docs.py` rewrites both kinds.
@@ -223,7 +223,7 @@ def test_the_chapter_runs_as_a_notebook(chapter, notebooks, tmp_path):
     shutil.copytree(ROOT / "examples/exercises", tmp_path / "examples/exercises")
     (tmp_path / "notebooks").mkdir()
     printed = run_notebook(path, tmp_path / "notebooks")
-    assert "FAIL: " in printed[answer + 1], "the exercise is graded, and has not been done yet"
+    assert re.search(r"0 of \d pass", printed[answer + 1]), "it is graded, and is not yet done"
 
 
 @pytest.mark.slow
@@ -239,9 +239,21 @@ def test_the_chapter_is_listed_and_has_an_exercise_and_further_reading(chapter):
     text = chapter.read_text("utf-8")
     assert f"]({chapter.name})" in (chapter.parent / "index.md").read_text("utf-8")
     assert re.search(r"## Further reading\n\n- ", text)
-    exercise = re.search(r" examples/exercises/problems.py[: ](\w+)", text)[1]
+    exercise = re.search(r"exercises/grade.py answers.py (\w+)", text)[1]
     table = (ROOT / "examples/exercises/README.md").read_text("utf-8")
     assert re.search(rf"{chapter.name}(#exercise)?\) \| `{exercise}` \|", table)
+
+
+@pytest.mark.parametrize("chapter", CHAPTERS, ids=name_of)
+def test_each_of_the_chapters_questions_has_an_answer(chapter):
+    def numbers(page, heading):
+        section = prose(page).split(f"\n## {heading}\n")[1].split("\n## ")[0]
+        return re.findall(r"(?m)^(\d)\. ", section)
+
+    title = prose(chapter).splitlines()[0].removeprefix("# ")
+    questions = numbers(chapter, "Questions")
+    assert questions in (["1", "2"], ["1", "2", "3"])
+    assert numbers(chapter.parent / "answers.md", title) == questions
 
 
 if __name__ == "__main__":

@@ -307,9 +307,9 @@ def explorer_figure(folder, epochs):
     passage = text[text.index("But, soft! what light") :][:213]
     with sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
-        tab = browser.new_page(viewport={"width": 1040, "height": 730})
+        tab = browser.new_page(viewport={"width": 1040, "height": 890})
         tab.set_content(plot.explore(model, passage, alphabet).html)
-        tab.hover(f"#token-{passage.index('yonder') + 4}")
+        tab.click(f"#token-{passage.index('yonder') + 4}")
         tab.screenshot(path=folder / "explorer.png")
 
 

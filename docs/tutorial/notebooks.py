@@ -13,7 +13,7 @@ OUTPUT = re.compile(r"(?ms)^<!-- output -->\n```text\n.*?^```\n\n?")
 EXCERPT = re.compile(r"(?ms)^<!-- source: \S+ -->\n```(python\n.*?)^```$")
 LINK = re.compile(r"\]\(([\w./-]+\.(?:md|py|png))(#[\w-]+)?\)")
 PROBLEMS = HERE.parents[1] / "examples" / "exercises" / "problems.py"
-GRADING = re.compile(r"(?m)^```console\n((?:.* examples/exercises/problems\.py.*\n)+)```$")
+GRADING = re.compile(r"(?m)^```console\n((?:.* answers\.py.*\n)+)```$")
 KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 
 
@@ -36,7 +36,7 @@ def exercise_cells(chapter, commands):
     preamble, *sections = re.split(r"(?m)^(?=# Chapter \d)", PROBLEMS.read_text("utf-8"))
     own = [section for section in sections if section.startswith(f"# Chapter {number}.")]
     code = preamble.split('"""', 2)[2] + "".join(own)  # without the file's docstring
-    commands = commands.replace("examples/exercises/problems.py", file)
+    commands = commands.replace("answers.py", file)
     grading = re.sub(r"(?m)^(?=.)", "!", commands.replace(" examples/", " ../examples/"))
     return (
         "In this notebook, write your answer in the next cell. Run it to save it, and run the cell "
