@@ -130,11 +130,12 @@ def differentiated(
     """The call, and a function that gives the problem of its first or second derivatives."""
     call = Call(function, inputs, keywords, [Tape(fast=True), Tape()], owner)
     strict = _takes_sequences(function)  # each of their float arguments must get its gradient
-    call.free = _variables(call, strict)
-    for name in [k for k, a in call.arrays.items() if type(a) is float and k not in call.free]:
-        del call.values[name], call.arrays[name]
+    numbers = [name for name, leaf in call.arrays.items() if type(leaf) is float]
+    call.free = [name for name in _variables(call, strict) if name not in numbers]
     call.discover({})
     free, padding = _variables(call, strict), _padding(call)
+    for name in set(numbers) - set(free):
+        del call.values[name], call.arrays[name]
 
     def outputs(tensors: dict[str, Any]) -> list[Any]:
         found = float_leaves(call(tensors))

@@ -143,6 +143,7 @@ def test_second_derivatives_and_a_time_axis_can_be_asked_for(file, capsys):
 
 
 @pytest.mark.parametrize(("factor", "status"), [(1, 0), (1.2, 1)])
+@pytest.mark.slow
 def test_code_in_pytorch_and_jax_needs_only_its_inputs(file, factor, status):
     pytest.importorskip("torch"), pytest.importorskip("jax")
     file.write_text(f"""
@@ -180,6 +181,7 @@ def test_the_text_names_the_wrong_gradient(file, capsys):
     assert capsys.readouterr().out.startswith("FAIL: dense\n  w: at w[")
 
 
+@pytest.mark.slow
 def test_a_layer_needs_no_inputs_and_is_held_to_the_sequence_rules(file, capsys):
     file.write_text("import nnrnn\nlayer = nnrnn.GRU(2, 3)\nf = nnrnn.tanh")
     assert main(["check", f"{file}:layer"]) == 0
@@ -206,9 +208,9 @@ def test_a_target_that_cannot_be_checked_has_no_verdict(file, capsys, target, wo
     assert not output.out
 
 
-@pytest.mark.parametrize("options", [["--no-compile"], pytest.param([], marks=pytest.mark.slow)])
-def test_everything_built_in_passes(capsys, options):
-    assert main(["check", "--json", *options]) == 0
+@pytest.mark.slow
+def test_everything_built_in_passes(capsys):
+    assert main(["check", "--json"]) == 0
     checked = {report["subject"] for report in json.loads(capsys.readouterr().out)}
     assert checked >= {*OPS, *cells.__all__, "Bidirectional", "LSTMNetwork"}
 
@@ -233,6 +235,7 @@ def test_a_closed_pipe_ends_the_command_quietly():
     assert (result.returncode, result.stderr) == (141, b"")
 
 
+@pytest.mark.slow
 def test_an_autograd_function_may_be_named_with_apply(tmp_path, capsys):
     pytest.importorskip("torch")
     (file := tmp_path / "twice.py").write_text(

@@ -53,6 +53,7 @@ def test_the_solution_passes_and_the_problem_as_it_is_set_does_not(grade, name):
     assert name == "MinimalCell" or "your turn: return " in report["findings"][0]["message"]
 
 
+@pytest.mark.slow
 def test_one_step_narrows_the_planted_bug_down(capsys):
     assert main(["check", f"{FOLDER / 'problems.py'}:one_step", "--json"]) == 1
     wrong = {finding["name"] for finding in json.loads(capsys.readouterr().out)["findings"]}
@@ -212,6 +213,7 @@ def test_the_cells_do_not_fall_back_on_the_tape_under_nnrnn_check(tmp_path):
         ("masked_rnn", "np.where(taken, da @ w, dh)", "da @ w"),
     ],
 )
+@pytest.mark.slow
 def test_the_likeliest_mistake_fails(grade, name, right, wrong):
     assert SOLUTIONS.count(right) == 1
     assert grade(SOLUTIONS.replace(right, wrong), name)[0] == 1

@@ -153,6 +153,7 @@ def test_a_clip_is_found_though_the_gradient_is_far_below_it():
 
 
 @pytest.mark.parametrize("shorten", [np.float16, lambda dx: dx.round(4)])
+@pytest.mark.slow
 def test_a_backward_that_rounds_its_result_does_not_pass(shorten):
     for x in np.random.default_rng(0).normal(size=(5, 12)):
         assert not check(lambda x: np.sin(x) / 20, lambda d, x: shorten(d * np.cos(x) / 20), x)
@@ -256,6 +257,7 @@ def test_memory_grows_with_the_input_and_not_with_the_jacobian():
 
 
 @pytest.mark.parametrize("seed", [208, 438, 2103, 2232, 3244, 11681])
+@pytest.mark.slow
 def test_a_path_that_rounding_swallows_raises_no_alarm(seed):
     forward, backward, inputs = composition(np.random.default_rng(seed))
     assert check(forward, backward, *inputs).verdict != "fail"

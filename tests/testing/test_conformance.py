@@ -18,6 +18,7 @@ def broken(layer, x=X):
     return [found.name for found in check_layer(layer, x, raise_exception=False).findings]
 
 
+@pytest.mark.slow
 def test_a_right_cell_passes_every_part_and_is_left_unchanged():
     cell = nnrnn.LSTMCell(3, 4)
     assert check_cell(cell).right == [
@@ -29,6 +30,7 @@ def test_a_right_cell_passes_every_part_and_is_left_unchanged():
     assert (cell.dtype, cell.compiled) == (np.float32, False)
 
 
+@pytest.mark.slow
 def test_a_wrong_gate_is_named():
     class Forgets(nnrnn.LSTMCell):
         def step_backward(self, s, dstate):
@@ -40,6 +42,7 @@ def test_a_wrong_gate_is_named():
     assert "equals the tape" in tape.name
 
 
+@pytest.mark.slow
 def test_a_gate_is_named_though_its_error_spreads_to_all_others():
     class Forgets(nnrnn.LSTMCell):
         def step_backward(self, s, dstate):
@@ -51,6 +54,7 @@ def test_a_gate_is_named_though_its_error_spreads_to_all_others():
     assert "at 1 step, no error shows yet in state.c" in report.notes
 
 
+@pytest.mark.slow
 def test_a_cell_without_its_carry_is_wrong_from_two_steps():
     class NoCarry(nnrnn.LSTMCell):
         def step_backward(self, s, dstate):
@@ -76,6 +80,7 @@ def test_a_broken_rule_or_a_crash_in_step_is_a_failure():
     assert "AttributeError" in str(cell_report(cell_with(lambda self, x, s: self.typo)))
 
 
+@pytest.mark.slow
 def test_a_backward_that_is_right_only_in_training_fails():
     cell = cell_with(
         lambda self, x, s: (x + s[0]) * (1 if self.training else 0.5),
@@ -86,6 +91,7 @@ def test_a_backward_that_is_right_only_in_training_fails():
     assert "gradients" in report.right
 
 
+@pytest.mark.slow
 def test_a_branch_that_only_large_values_reach_is_checked():
     class Clipped(Small):
         floor = -4
@@ -156,12 +162,14 @@ class FlipsResets(nnrnn.Reverse):
 @pytest.mark.parametrize(
     ("wrong", "rule"), [(FlipsPadding, "padding is inert"), (FlipsResets, "a reset equals a split")]
 )
+@pytest.mark.slow
 def test_a_wrong_reverse_layer_has_right_gradients_but_breaks_a_rule(wrong, rule):
     layer = wrong(nnrnn.GRUCell(3, 2))
     assert gradcheck(layer, X, lengths=[5, 2, 3], reset=np.eye(3, 5, 1))
     assert f'rule "{rule}"' in broken(layer)
 
 
+@pytest.mark.slow
 def test_other_faults_break_just_their_own_rules():
     class Multiplies(nnrnn.Recurrent):
         def run(self, x, state, steps):
@@ -182,6 +190,7 @@ def test_other_faults_break_just_their_own_rules():
 @pytest.mark.parametrize(
     ("spoil", "words"), [(lambda y: y * (1 + 1e-7), "but should be"), (lambda y: y[:, 1:], "shape")]
 )
+@pytest.mark.slow
 def test_a_slight_difference_or_another_shape_breaks_a_rule(spoil, words):
     class Spoils(nnrnn.Recurrent):
         def forward(self, x, state=None, **how):
@@ -193,6 +202,7 @@ def test_a_slight_difference_or_another_shape_breaks_a_rule(spoil, words):
     assert words in found.message
 
 
+@pytest.mark.slow
 def test_a_layer_that_drops_resets_only_beside_padding_fails():
     class Drops(nnrnn.Recurrent):
         def forward(self, x, state=None, *, mask=None, reset=None, **how):
@@ -202,6 +212,7 @@ def test_a_layer_that_drops_resets_only_beside_padding_fails():
     assert broken(Drops(nnrnn.GRUCell(3, 2))) == ['rule "a reset beside padding equals a split"']
 
 
+@pytest.mark.slow
 def test_a_right_layer_passes_and_keeps_its_mode(engine):
     layer = engine(nnrnn.LSTM(3, 2, 2, dropout=0.5, bidirectional=True, learn_initial_state=True))
     assert "both directions" in check_layer(layer, X).notes[0]
@@ -209,6 +220,7 @@ def test_a_right_layer_passes_and_keeps_its_mode(engine):
     assert layer.dtype == np.float32
 
 
+@pytest.mark.slow
 def test_a_plain_module_is_held_to_the_rules_for_the_keywords_that_it_takes():
     class Wrapper(nnrnn.Module):
         def __init__(self, forgetful):
@@ -236,6 +248,7 @@ class Memory(nnrnn.Cell):
         return (h, memory), Saved(size=(memory * memory).sum(axis=1))
 
 
+@pytest.mark.slow
 def test_a_context_shaped_states_and_several_outputs_are_checked(engine):
     class Forgets(nnrnn.Recurrent):
         def run(self, x, state, steps):
@@ -257,6 +270,7 @@ def test_a_context_shaped_states_and_several_outputs_are_checked(engine):
     assert "keys" in str(cell_report(Memory()))
 
 
+@pytest.mark.slow
 def test_a_cell_with_complex_parameters_passes():
     class Rotates(nnrnn.Cell):
         def __init__(self, input_size, hidden_size):
@@ -270,6 +284,7 @@ def test_a_cell_with_complex_parameters_passes():
     assert check_layer(Rotates(3, 3), X)
 
 
+@pytest.mark.slow
 def test_residual_blocks_and_convolutions_pass_and_time_may_be_first():
     layer = nnrnn.Residual(
         nnrnn.Stack(nnrnn.CausalConv1d(3, 3), nnrnn.GRUCell(3, 3)), nnrnn.RMSNorm(3)
@@ -278,12 +293,14 @@ def test_residual_blocks_and_convolutions_pass_and_time_may_be_first():
     assert check_layer(layer, X.swapaxes(0, 1), time_axis=0) == check_layer(layer, X)
 
 
+@pytest.mark.slow
 def test_cells_tokens_and_tiny_inputs_are_accepted():
     assert "chunks equal the whole" in check_layer(nnrnn.GRUCell(3, 2), X[:1, :1]).right
     body = nnrnn.Stack(nnrnn.Embedding(3, 3), nnrnn.Reverse(nnrnn.GRUCell(3, 2)))
     assert "chunks equal the whole" in check_layer(body, X[:2].argmax(-1)).right
 
 
+@pytest.mark.slow
 def test_an_input_that_is_not_finite_is_inconclusive():
     assert check_layer(nnrnn.GRU(3, 2), X * np.nan, raise_exception=False).cause == "not finite"
 
@@ -304,6 +321,7 @@ def test_the_wrong_kind_of_argument_is_an_error():
 
 @settings(max_examples=10)
 @given(batch=strategies.ragged_batches(features=3), data=st.data())
+@pytest.mark.slow
 def test_gradients_are_right_for_any_lengths_masks_and_resets(batch, data):
     x, lengths = batch
     assert (np.isnan(x).all(axis=2) == (np.arange(x.shape[1]) >= lengths[:, None])).all()

@@ -24,6 +24,7 @@ def test_parameters_are_checked_without_being_asked_for(engine):
     assert (found.name, found.ratio) == ("cell.weight_hh", pytest.approx(-1))
 
 
+@pytest.mark.slow
 def test_a_module_is_found_wherever_the_function_holds_it():
     layer = nnrnn.Recurrent(Negated(3, 2))
     for report in [
@@ -76,6 +77,7 @@ def test_running_statistics_are_frozen_and_restored():
     assert (module.calls, module.total.tolist()) == (0, [1, 1, 1])
 
 
+@pytest.mark.slow
 def test_states_keywords_and_nan_padding_are_handled():
     layer, x = nnrnn.LSTM(3, 2, bidirectional=True), X.copy()
     state, x[1, 2:] = layer(X)[1], np.nan
@@ -93,6 +95,8 @@ def test_token_ids_the_padding_row_and_frozen_parameters_are_constants():
 def test_a_python_float_is_a_constant_unless_it_is_all_there_is():
     assert gradcheck(lambda x, k: x * float(k), X, 2.0).right == ["x"]
     assert gradcheck(lambda k: k * k, 2.0).right == ["k"]
+    layer = nnrnn.Linear(3, 2)
+    assert gradcheck(lambda k: layer(X) * float(k), 2.0).unchecked == ["k"]
 
 
 def test_the_same_tensor_may_be_passed_twice():
@@ -128,12 +132,14 @@ def test_an_op_that_writes_to_its_upstream_or_its_saved_values_fails():
     assert "second time" in str(check(saved, X))
 
 
+@pytest.mark.slow
 def test_truncation_fails_with_an_explanation():
     report = check(nnrnn.GRU(3, 2), X, truncate=2, lengths=np.array([4, 3]))
     assert report.findings[0].shortest == 3
     assert "on purpose" in report.notes[-1]
 
 
+@pytest.mark.slow
 def test_the_two_layer_bidirectional_network_takes_few_calls():
     model, calls = nnrnn.LSTMNetwork(3, 8, 2, 1, dropout=0.3, bidirectional=True), iter(range(500))
     report = gradcheck(lambda x: model(x) + 0 * next(calls), X)  # a full check takes 4,770
@@ -231,6 +237,7 @@ def leaky(h):
 
 
 @pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.slow
 def test_a_step_is_checked_through_scan_with_its_weights_and_context(compile):
     def report(decay):
         def step(x, state, w, gain):
@@ -252,6 +259,7 @@ def test_a_step_is_checked_through_scan_with_its_weights_and_context(compile):
 
 
 @pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.slow
 def test_a_scan_may_be_complex_inside_or_have_no_inputs(order):
     def step(x, h, angle):
         h = 0.8 * np.exp(1j * angle) * h + (0.3 if x is None else x)
@@ -262,6 +270,7 @@ def test_a_scan_may_be_complex_inside_or_have_no_inputs(order):
     assert gradcheck(nnrnn.scan, step, None, start, steps=3, weights=weights, order=order)
 
 
+@pytest.mark.slow
 def test_the_second_derivatives_of_a_layer_pass():
     assert gradcheck(nnrnn.LSTM(3, 2), X, lengths=[4, 2], order=2)
 
@@ -296,12 +305,14 @@ class Outer(nnrnn.Module):
     ],
     ids=["module", "class", "comprehension", "inner", "default", "callable", "forward"],
 )
+@pytest.mark.slow
 def test_parameters_are_found_however_the_function_refers_to_them(function):
     [found] = check(function, X).findings
     assert found.name.endswith("cell.weight_hh")
 
 
 @pytest.mark.parametrize("library", ["nnrnn", "torch"])
+@pytest.mark.slow
 def test_parameters_that_the_function_looks_up_are_checked(library, monkeypatch):
     if library == "torch":
         torch = pytest.importorskip("torch")

@@ -14,6 +14,7 @@ from nnrnn.testing import check_backward, check_gradient, gradcheck
 
 X, W = np.random.default_rng(0).normal(size=(2, 3, 3)).astype(np.float32)
 check = partial(gradcheck, raise_exception=False)
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -103,6 +104,7 @@ def test_only_marked_tensors_are_checked_if_any_is_marked(torch):
     assert check(lambda x, y: (x - y.detach()) ** 2, x.detach(), target).findings[0].name == "y"
     assert check(lambda x: x.detach().sin(), x).findings[0].ratio == 0
     assert gradcheck(lambda x: x.mul_(2), x)
+    assert gradcheck(lambda y: y * target, target).right == ["y"]
 
 
 def test_torch_code_that_needs_float32_is_checked_in_it(torch):

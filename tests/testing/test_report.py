@@ -53,6 +53,7 @@ def test_a_pass_states_its_resolution():
     assert f"{report.resolution:.1e}" in str(report)
 
 
+@pytest.mark.slow
 def test_pytest_shows_a_failed_check_once(tmp_path):
     test = "import nnrnn\ndef test():\n    nnrnn.check_gradient(lambda a: (a * a, 3 * a), 1.0)\n"
     (tmp_path / "test_one.py").write_text(test)

@@ -154,9 +154,10 @@ class Call:
     def _add_array(self, name: str, array: Any) -> None:
         names = [key for key, leaf in self.known.items() if leaf is array]
         is_held = self.library.owns(array) and _is_leaf(array)
-        if names and (names[0] in self.held or not is_held):
+        if self.held.keys() & names or (names and not is_held):
             return
-        for key in names:  # it is an argument too, and a copy of that would not be the same tensor
+        # If a parameter is an argument too, then both must stay one tensor.
+        for key in names if is_held and array.requires_grad else ():
             del self.known[key], self.arrays[key], self.values[key]
         while name in self.known:
             name += "'"
@@ -216,9 +217,8 @@ class Call:
             with watching(notice), np.errstate(all="ignore"):
                 results = float_leaves(self.run(tensors))
             seen |= {id(y): y for y in results if self.library.owns(y) and _is_leaf(y)}
-            return [(object(), value) for value in seen.values()] + self.library.leaves_read(
-                results
-            )
+            on_graph = self.library.leaves_read(results)
+        return [(object(), value) for value in seen.values()] + on_graph
 
     def _swap(self, tensor: Any, array: np.ndarray, undo: ExitStack) -> None:
         """Give a tensor these values until `undo` closes."""

@@ -91,6 +91,7 @@ def test_truncation_is_named_with_its_length_also_under_a_summed_loss(k):
         "repeated token not accumulated",
     ],
 )
+@pytest.mark.slow
 def test_no_cause_is_named_for_other_faults(name):
     forward, backward, inputs = BUGS[name](np.random.default_rng(0), True)
     time_axis = {"LSTM": 0, "RNN": 1}.get(name.partition(":")[0])

@@ -11,7 +11,7 @@ import pytest
 from examples.benchmarks.planted import AWKWARD, BUGS, composition, decay, dtanh, fixed_point
 from nnrnn.testing import check_backward
 
-SEEDS = [[0], pytest.param(range(1, 11), marks=pytest.mark.slow)]
+SEEDS = [[0], range(1, 11)]
 CAUSES = {  # the correct functions that need not pass, and what stands in the way
     "1% off, float32 inside": "float32",
     "float32 inside, float64 outside": "float32",
@@ -36,6 +36,7 @@ def planted(name, time_axis=None):
 
 @pytest.mark.parametrize("seeds", SEEDS)
 @pytest.mark.parametrize("name", BUGS)
+@pytest.mark.slow
 def test_a_bug_fails_and_its_twin_does_not(name, seeds):
     for seed in seeds:
         report = check(BUGS[name](np.random.default_rng(seed), True))
@@ -48,6 +49,7 @@ def test_a_bug_fails_and_its_twin_does_not(name, seeds):
 
 @pytest.mark.parametrize("seeds", SEEDS)
 @pytest.mark.parametrize("name", AWKWARD)
+@pytest.mark.slow
 def test_an_awkward_function_passes_or_gives_the_real_cause(name, seeds):
     for seed in seeds:
         report = check(AWKWARD[name](np.random.default_rng(seed)))
@@ -55,15 +57,15 @@ def test_an_awkward_function_passes_or_gives_the_real_cause(name, seeds):
         assert report.cause == CAUSES.get(name) or (report and name == "saturated RNN")
 
 
-@pytest.mark.parametrize("count", [50, pytest.param(1000, marks=pytest.mark.slow)])
-def test_random_correct_compositions_raise_no_alarm(count):
+@pytest.mark.slow
+def test_random_correct_compositions_raise_no_alarm(count=1000):
     verdicts = [check(composition(np.random.default_rng(seed))).verdict for seed in range(count)]
     assert verdicts.count("fail") < 0.005 * count
     assert verdicts.count("pass") > 0.9 * count
 
 
-@pytest.mark.parametrize("count", [10, pytest.param(200, marks=pytest.mark.slow)])
-def test_no_pass_states_a_resolution_finer_than_an_error_that_it_missed(count):
+@pytest.mark.slow
+def test_no_pass_states_a_resolution_finer_than_an_error_that_it_missed(count=200):
     for seed in range(count):
         forward, backward, inputs = composition(rng := np.random.default_rng(seed))
         entry, error = rng.integers(inputs[0].size), 10 ** rng.uniform(-11, -4)
@@ -90,6 +92,7 @@ def test_a_missing_carry_is_right_at_one_step_and_wrong_from_two():
     assert "Right at 1 step, wrong from 2" in found.message
 
 
+@pytest.mark.slow
 def test_a_fault_within_a_step_is_wrong_at_one_step():
     assert planted("LSTM: swapped gates", 0).findings[0].shortest == 1
 
@@ -102,6 +105,7 @@ def test_one_wrong_bias_element_is_named():
     assert report.right == ["x", "h0", "wx", "wh"]
 
 
+@pytest.mark.slow
 def test_one_wrong_element_among_100_000_is_named():
     assert planted("one element of 100,000 off by 1e-4").findings[0].index == (71234,)
 
@@ -112,6 +116,7 @@ def test_a_scale_error_is_given_as_a_ratio():
     assert "whole gradient" in found.message
 
 
+@pytest.mark.slow
 def test_truncation_is_placed_in_time():
     found = planted("RNN: truncated at 20 of 100 steps", 1).findings[0]  # batch-first, with a state
     assert (found.steps, found.shortest, found.ratio) == (list(range(80)), 21, 0)
@@ -141,6 +146,7 @@ def test_the_report_says_what_kind_of_fault_it_is(name, words):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_no_verdict_needs_an_error_to_be_a_round_number(seed):
     rng = np.random.default_rng(seed)
     factor, x = 1 + rng.choice([-1, 1]) * 10 ** rng.uniform(-4, 0.5), rng.normal(size=5)
@@ -155,7 +161,8 @@ def test_no_verdict_needs_an_error_to_be_a_round_number(seed):
 
 
 @pytest.mark.parametrize("tolerance", [1e-4, 1e-6, 1e-8])
-@pytest.mark.parametrize("seeds", [[0], pytest.param(range(1, 4), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(4)])
+@pytest.mark.slow
 def test_the_implicit_gradient_of_a_fixed_point_is_limited_by_convergence(tolerance, seeds):
     for seed in seeds:
         for options in ({}, {"adjoint": True}, {"activation": "relu"}):

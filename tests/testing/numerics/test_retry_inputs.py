@@ -1,6 +1,7 @@
 """Faults that the given inputs hide."""
 
 import numpy as np
+import pytest
 
 from examples.benchmarks.planted import rnn
 from nnrnn.testing import check_backward
@@ -16,6 +17,7 @@ def test_one_array_given_twice_does_not_hide_a_mix_up():
     assert [found.name for found in check(lambda d, a, b: (d * a, d * a)).findings] == ["a"]
 
 
+@pytest.mark.slow
 def test_a_truncation_is_found_where_the_gradient_has_already_vanished():
     def check(bug, time_axis=1):
         options = {"steps": 24, "gain": 0.1, "last": True, "real_buffer": True}
