@@ -162,8 +162,8 @@ class Tensor(StandIn):
             raise TypeError(
                 "converting a tensor that needs a gradient to a Python number would drop its "
                 "graph, as in float(t), math.exp(t) and array[i] = t. Call NumPy's functions in "
-                "place of math's, as in np.exp(t), and join tensors with np.stack. Outside a step, "
-                ".item() gives the value alone."
+                "place of math's, as in np.exp(t), and write array = nnrnn.at(array, i).set(t). "
+                "Outside a step, .item() gives the value alone."
             )
         return self.item()
 
@@ -264,10 +264,10 @@ class Tensor(StandIn):
         if needs_grad(self):
             raise TypeError(
                 "the call above converts a tensor that needs a gradient to a plain array, which "
-                "would drop its graph. np.asarray and np.array do that, and so does most of SciPy. "
-                "Write the call with those listed in docs/tensors.md, with np.stack to join "
-                "tensors and nnrnn.scan for a recurrence, or give it a backward pass with "
-                "@nnrnn.op."
+                "would drop its graph. np.asarray, np.array and array.dot(t) do that, and so does "
+                "most of SciPy. Write the call with those listed in docs/tensors.md: nnrnn.array "
+                "or np.stack to join tensors, array @ t for a product, and nnrnn.scan for a "
+                "recurrence. Or give it a backward pass with @nnrnn.op."
             )
         return np.array(self.data, dtype=dtype, copy=copy)
 
@@ -395,4 +395,4 @@ def detach(state: Any) -> Any:
                 f"{name} is another library's array, whose graph detach cannot cut. "
                 "For PyTorch's tensors, call nnrnn.in_torch(nnrnn.detach)(state)."
             )
-    return map_tensors(Tensor.detach, state)
+    return map_tensors(lambda tensor: tensor.detach(), state)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import arguments
-from ..autograd import Array
+from ..autograd import Array, Tensor, op
 from ..autograd.trees import (
     CONTAINERS,
     Branch,
@@ -135,7 +135,22 @@ def as_arrays(name: str, tree: Any, precision: np.dtype | None = None) -> Any:
             tree,
             {key: as_arrays(f"{name}[{key!r}]", part, precision) for key, part in members(tree)},
         )
-    return None if tree is None else arguments.numbers(name, tree)
+    return None if tree is None else _numbers(name, tree)
+
+
+def _numbers(name: str, value: Any) -> Array:
+    if isinstance(value, Tensor) and type(value).intercept is not Tensor.intercept:
+        return _into_loop(value)
+    return arguments.numbers(name, value)
+
+
+@op(built_in=True)
+def _into_loop(x: Array) -> Any:
+    """A loop is no op, so a tensor that takes over the ops on it hears of the loop through this."""
+    return x, lambda dy: (dy,)
+
+
+into_loop = _into_loop  # an op with a private name is not listed among the public ones
 
 
 def keywords_in(name: str, values: Any) -> dict[str, Any]:
@@ -149,7 +164,7 @@ def keywords_in(name: str, values: Any) -> dict[str, Any]:
 def _weight(name: str, value: Any) -> Any:
     """Anything that holds an array's numbers becomes one. Other values are settings."""
     is_array = hasattr(value, "__array__") and not isinstance(value, np.integer | np.bool_ | type)
-    return arguments.numbers(name, value) if is_array or is_numbers(value) else value
+    return _numbers(name, value) if is_array or is_numbers(value) else value
 
 
 def extent_of(function: FunctionOfTrees, inputs: Inputs, steps: Any) -> tuple[int, int]:

@@ -23,16 +23,16 @@ def allowing_writes(step: Step) -> Step:
         return step
 
     def rule(model: Any, x: Arrays, state: Arrays, context: Arrays) -> Any:
-        values, backward = _call(step.rule, model, _copies(x), _copies(state), context)
-        return values, backward and (lambda dvalues: _call(backward, _copies(dvalues)))
+        values, backward = _call(step.rule, model, copies(x), copies(state), context)
+        return values, backward and (lambda dvalues: _call(backward, copies(dvalues)))
 
     def check(model: Any, x: Arrays, state: Arrays, context: Arrays, wanted: Any) -> Any:
-        return _call(step.check, model, _copies(x), _copies(state), context, wanted)
+        return _call(step.check, model, copies(x), copies(state), context, wanted)
 
     return step._replace(
         bind=lambda weights: step.bind(tuple(map(as_number, weights))),
         rule=rule,
-        project=step.project and (lambda model, x: _call(step.project, model, *_copies((x,)))),
+        project=step.project and (lambda model, x: _call(step.project, model, *copies((x,)))),
         check=step.check and check,
         writes=True,
     )
@@ -43,7 +43,8 @@ def _call(function: Any, *args: Any) -> Any:
         return function(*args)
 
 
-def _copies(values: Arrays) -> Arrays:
+def copies(values: Arrays) -> Arrays:
+    """Values that a step may write into. A tensor is never written into, and needs no copy."""
     return tuple([v if v is None or isinstance(v, Tensor) else np.copy(v) for v in values])
 
 

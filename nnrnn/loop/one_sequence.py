@@ -12,7 +12,7 @@ import numpy as np
 
 from ..autograd import Array, data_of, needs_grad
 from ..autograd.gradients import is_complex, is_concrete, read_only
-from ..autograd.ops.operands import operand
+from ..autograd.ops.operands import converted, operand
 from ..autograd.tape import history, numbers
 from ..autograd.transforms.higher_order import age
 from ..autograd.trees import Branch, bind, leaves, map_leaves, named_leaves, walk
@@ -55,7 +55,7 @@ class OneSequence(FunctionOfTrees):
         if is_compiled(options.compiled) or is_inner(inputs, flags):
             return super().run(inputs, flags, options)
         self._dtypes = []
-        while True:  # each value can widen three times at most: to integer, float and complex
+        while True:  # a dtype can widen only a few times
             with suppress(_Widened):
                 return run_loop(self.as_step()._replace(traced=False), inputs, flags, options)
 
@@ -132,21 +132,19 @@ class OneSequence(FunctionOfTrees):
 
     def _widened(self, values: Sequence[Array]) -> Arrays:
         """Each value in the dtype that holds all that it has been."""
-        if (dtypes := self._dtypes) is None:
+        if self._dtypes is None:
             return tuple(values)
-        dtypes += [value.dtype for value in values[len(dtypes) :]]
-        wider = [i for i, value in enumerate(values) if _rank(value) > _rank(dtypes[i].type())]
-        for i in wider:
-            dtypes[i] = values[i].dtype
-        if wider:
+        before = self._dtypes or [value.dtype for value in values]
+        self._dtypes = [
+            old if old.kind in "fc" and not is_complex(new) else np.promote_types(old, new.dtype)
+            for old, new in zip(before, values, strict=True)
+        ]
+        if self._dtypes != before:
             raise _Widened
-        pairs = zip(values, dtypes, strict=True)
-        return tuple([v.astype(d) if _rank(v) < _rank(d.type()) else v for v, d in pairs])
-
-
-def _rank(value: Array) -> int:
-    """0 for booleans, 1 for integers, 2 for floats and 3 for complex numbers."""
-    return 3 if is_complex(value) else {"b": 0, "i": 1, "u": 1}.get(value.dtype.kind, 2)
+        pairs = zip(values, before, strict=True)
+        return tuple(
+            [converted(v, d) if np.can_cast(v.dtype, d, "same_kind") else v for v, d in pairs]
+        )
 
 
 def _own(value: Any) -> Any:

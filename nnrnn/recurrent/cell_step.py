@@ -11,6 +11,7 @@ from ..authorship import is_ours
 from ..autograd import Array, Tensor
 from ..autograd.gradients import unbroadcast
 from ..autograd.trees import Branch, bind, leaves, members, structure, unflatten, walk
+from ..loop.in_place import copies
 from ..loop.step import Arrays, Inputs, Step
 from ..loop.traced.checks import check_new_state, check_output
 from ..nn import Parameter
@@ -145,7 +146,8 @@ def has_own_backward(cell: Any) -> bool:
 
 
 def take_step(cell: Any, x: Array, parts: Iterable[Array], keywords: dict[str, Any]) -> Any:
-    """`cell.step`, on a state whose parts have their names."""
+    """`cell.step`, on a state whose parts have their names. It may write into its own copies."""
+    x, *parts = copies((x, *parts))
     return cell.step(x, State(cell.state_sizes, parts), **keywords)
 
 

@@ -166,7 +166,7 @@ class Trace(Mapping[str, np.ndarray]):
         with grad_mode(True):
             x = (wrap(x[0], requires_grad=True), *x[1:])
             state = tuple(wrap(part, requires_grad=True) for part in state)
-            values: Any = step.rule(self._recorder.cell, x, state, context)[0]
+            values: Any = self._recorder.loop.step.rule(self._recorder.cell, x, state, context)[0]
         # A step may return a part of its old state unchanged, as a delay line does. That part gets
         # a tensor of its own, so that this step's uses of the old state are not counted for it.
         values = [v if isinstance(v, Tensor) and v.node else wrap(data_of(v), True) for v in values]

@@ -2,7 +2,8 @@
 
 A step is a chain of random moves over floats, integers and booleans of a random shape. It reads
 weights, a context and settings, and the settings change between two calls. A nested step
-runs such a step in a loop of its own: a `scan` with a mask or lengths, or a `while_loop`.
+runs such a step in a loop of its own: a `scan` with a mask or lengths, or a `while_loop`. The last
+cases also update values in place, and are written for one sequence at the outermost level.
 """
 
 from types import SimpleNamespace
@@ -75,11 +76,29 @@ BOOLEAN_MOVES = [
 MOVES = FLOAT_MOVES, INTEGER_MOVES, BOOLEAN_MOVES
 
 
-def random_step(rng, settings):
+def accumulated(e, a, b, k, p):
+    total = np.zeros(a.shape)
+    total += a @ e.w
+    total *= np.cos(b)
+    total -= e.v
+    return np.tanh(total)
+
+
+UPDATES = [
+    accumulated,
+    lambda e, a, b, k, p: nnrnn.at(a, (np.arange(len(a)), k[:, 0, 0] % e.m)).add(b[:, 0] * e.v),
+    lambda e, a, b, k, p: nnrnn.at(a, np.s_[..., 1:]).set(b[..., :-1] * e.s),
+    lambda e, a, b, k, p: nnrnn.at(b, p).set(e.s) + nnrnn.array([a, b * b]).mean(0),
+]
+
+
+def random_step(rng, settings, updates=False):
     kinds = rng.choice(3, rng.integers(3, 7), p=[0.6, 0.25, 0.15]).tolist()
     chain = [
         (k, MOVES[k][rng.integers(len(MOVES[k]))], rng.integers(9, size=2).tolist()) for k in kinds
     ]
+    for move in rng.choice(UPDATES, 2) if updates else ():
+        chain.insert(rng.integers(len(chain)), (0, move, rng.integers(9, size=2).tolist()))
 
     def step(x, state, **weights):
         e = SimpleNamespace(**vars(settings), **weights)
@@ -136,6 +155,14 @@ def nested(rng, inner):
     return repeated if kind == "while" else scanned
 
 
+def for_one_sequence(step):
+    def one(x, state, c, **weights):
+        x, state, c = map_leaves(lambda part: part[None], (x, state, c))
+        return map_leaves(lambda part: part[0], step(x, state, c=c, **weights))
+
+    return one
+
+
 def random_settings(rng, m, n):
     mask = rng.random(n) < 0.5
     mask[rng.integers(n)] = True
@@ -163,6 +190,8 @@ def outcome(step, xs, state, weights, context, **options):
 
 
 CASES = [(seed, 0) for seed in range(210)] + [(seed, 1 + seed % 4 // 3) for seed in range(210, 234)]
+FIRST_WITH_UPDATES = 234
+CASES += [(seed, seed % 2) for seed in range(FIRST_WITH_UPDATES, 246)]
 
 
 @pytest.mark.parametrize(
@@ -173,6 +202,8 @@ def test_both_layouts_agree_with_numpy_on_a_random_step(seed, depth, use_layout,
     rng, is_narrow = np.random.default_rng(seed), seed % 3 == 0
     m, n = rng.integers((1, 2), (3, 4) if is_narrow else (5, 21)).tolist()
     batch, length, threads = rng.integers(1, (22, 6 if depth else 40, 4)).tolist()
+    if seed >= FIRST_WITH_UPDATES:  # row by row is slow
+        batch, length = min(batch, 5), min(length, 6)
     use_layout("narrow" if is_narrow else "wide", int(rng.choice([1, 2, 4, 8])), threads)
     monkeypatch.setattr(costs, "CYCLES_FOR_A_THREAD", 1)
     monkeypatch.setenv("NNRNN_THREADS", str(threads))
@@ -192,14 +223,17 @@ def test_both_layouts_agree_with_numpy_on_a_random_step(seed, depth, use_layout,
         options["reset"] = rng.random((batch, length)) < 0.1
 
     settings = SimpleNamespace(**random_settings(rng, m, n))
-    step = random_step(rng, settings)
+    step = random_step(rng, settings, updates=seed >= FIRST_WITH_UPDATES)
     for _ in range(depth):
         step = nested(rng, step)
+    ways = [(step, {"compile": True})]
+    if seed >= FIRST_WITH_UPDATES:
+        one = for_one_sequence(step)
+        ways += [(one, {"compile": c, "vectorized": False}) for c in (True, False)]
     for _ in range(2):
-        results = [
-            outcome(step, xs, state, weights, context, compile=c, **options) for c in (True, False)
-        ]
-        for compiled, expected in zip(*results, strict=True):
+        reference = outcome(step, xs, state, weights, context, **options)
+        results = [outcome(f, xs, state, weights, context, **way, **options) for f, way in ways]
+        for compiled, expected in zip(leaves(results), reference * len(ways), strict=True):
             scale = 1 + np.abs(1.0 * expected).max()
             np.testing.assert_allclose(1.0 * compiled, 1.0 * expected, 0, 1e-8 * scale, False)
             assert compiled.dtype == expected.dtype

@@ -200,6 +200,18 @@ def test_a_cell_may_write_in_all_three_methods():
     nnrnn.check_cell(Leaky())
 
 
+def test_a_wrapper_and_a_record_keep_the_old_state_of_a_cell_that_writes():
+    x, h, w = ARRAYS[0][:, :1], ARRAYS[1].copy(), ARRAYS[2]
+    cell = Leaky().astype(np.float64)
+    y, _ = nnrnn.Recurrent(nnrnn.Zoneout(cell, 0.5)).eval()(x, (h,))
+    np.testing.assert_allclose(y.data[:, 0], (h + h * w + 2 * x[:, 0]) / 2, 1e-6)
+    layer = nnrnn.Recurrent(cell)
+    with nnrnn.record(layer) as traces:
+        layer(x, (h,))[0].sum().backward()
+    (trace,) = traces.values()
+    assert np.array_equal(trace["old"][:, 0], ARRAYS[1]) and (trace.grad["h"] == 1).all()
+
+
 @pytest.mark.parametrize("cell", [SavesTheOldArray, SpendsWhatItSaved])
 def test_a_backward_pass_counts_as_a_reader(cell):
     with pytest.raises(CellRuleError, match="read again"):

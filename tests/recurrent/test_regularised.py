@@ -170,6 +170,62 @@ def test_dropout_follows_the_state_through_a_change_of_dtype():
     assert_same(*results, 1e-5)
 
 
+class Connected(nnrnn.Cell):
+    def __init__(self, product):
+        super().__init__(HIDDEN, {"h": HIDDEN})
+        self.product, self.w = product, nnrnn.Parameter(normal(HIDDEN, HIDDEN))
+
+    def step(self, x, state):
+        return (state.h / 2 + np.tanh(x + self.product(state.h, self.w)),), None
+
+
+@nnrnn.op
+def own_product(h, w):
+    return h @ w, lambda dy: (dy @ w.T, h.T @ dy)
+
+
+@nnrnn.op
+def own_double(h):
+    return 2 * h, lambda dy: (2 * dy,)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda h, w: (h[:, :, None] * w).sum(axis=1),
+        lambda h, w: (h[:, :, None] * w).mean(axis=1) * HIDDEN,
+        lambda h, w: np.cumsum(h[:, :, None] * w, axis=1)[:, -1],
+        lambda h, w: np.vecdot(h[:, None], w.T),
+        lambda h, w: own_double(h) @ w / 2,
+        lambda h, w: nnrnn.detach(h) @ w,
+        own_product,
+    ],
+)
+def test_dropout_finds_a_product_however_it_is_written(product):
+    results, x = [], normal(3, 4, HIDDEN)
+    for spelling in product, np.matmul:
+        cell = Connected(spelling)
+        cell.w.data = np.tri(HIDDEN)
+        with nnrnn.seeded(0):
+            results.append([Recurrent(VariationalDropout(cell, 0.5))(x)[0]])
+    assert_same(*results)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda h, w: sum(h[:, i, None] * w[i] for i in range(HIDDEN)),
+        lambda h, w: np.roll(h, 1, axis=1) * w[0],
+        lambda h, w: (h > 0) @ w,
+        lambda h, w: nnrnn.scan(lambda x, s: (s, s + x), h, h[:, 0])[0],
+        nnrnn.op(lambda h, w: (h + h @ w, lambda dy: (dy + dy @ w.T, h.T @ dy))),
+    ],
+)
+def test_dropout_refuses_connections_that_it_cannot_find(engine, product):
+    with pytest.raises(nnrnn.CellRuleError, match="cannot find the recurrent connections"):
+        engine(Recurrent(VariationalDropout(Connected(product), 0.5)))(normal(3, 4, HIDDEN))
+
+
 def test_only_a_cell_can_be_wrapped():
     with pytest.raises(TypeError, match="wraps a Cell, but got LSTM"):
         Zoneout(nnrnn.LSTM(2, 3), 0.1)

@@ -55,7 +55,7 @@ def _pass_through(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if any(isinstance(t, Tensor) and (t.immutable or needs_grad(t)) for t in leaves(target)):
         raise TypeError(
             f"{name} would write into a tensor that needs a gradient, and nothing was written. "
-            "Make a new tensor, as np.where does. To set a parameter, write to its .data."
+            "Make a new tensor, as nnrnn.at does. To set a parameter, write to its .data."
         )
     if target is None or not at_stake:
 

@@ -1,18 +1,25 @@
 """Regularisers that wrap any cell, and are cells themselves."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from ... import arguments
-from ...autograd import Array, Tensor, data_of, map_tensors, matmul
+from ...autograd import Array, Tensor, data_of, layer_norm, log_softmax, map_tensors, softmax
+from ...autograd.ops import complex_parts, elementwise, piecewise, shapes, special, trigonometry
 from ...autograd.tensor import wrap
-from ...nn.layers import affine, dropout_scale
+from ...autograd.trees import leaves, map_leaves
+from ...loop.function import into_loop
+from ...nn.layers import dropout_scale, rms_norm
 from ...seeding import dropout_mask
+from ...trace import CellRuleError
 from ..cell import Cell
 from ..cell_step import take_step
 from ..state import State, part_shape
+
+# The ops that leave the units apart. Every other op mixes them.
+_UNIT_BY_UNIT = {m.__name__ for m in (complex_parts, elementwise, piecewise, special, trigonometry)}
+_NORMALISATIONS = layer_norm, rms_norm, softmax, log_softmax
 
 
 class _Wrapper(Cell):
@@ -81,9 +88,10 @@ class Zoneout(_Wrapper):
 class VariationalDropout(_Wrapper):
     """Dropout on the recurrent connections, with one mask for all steps of a sequence.
 
-    The old hidden state is masked where it enters a matrix product, and nowhere else (Gal and
-    Ghahramani, 2016). So an LSTM's `c`, and the `h` that a GRU carries over, are left whole, and
-    a cell with no recurrent matrix, such as `MinGRUCell`, has no connections to drop.
+    The old hidden state is masked wherever its units are mixed: in a matrix product, a sum, a
+    convolution and the like (Gal and Ghahramani, 2016). It is left whole in a normalisation, and in
+    what works on each unit alone. So an LSTM's `c`, and the `h` that a GRU carries over, are not
+    dropped, and `MinGRUCell` has no connections to drop. A cell that hides them is refused.
 
     Args:
         cell: The cell to wrap.
@@ -99,7 +107,10 @@ class VariationalDropout(_Wrapper):
         if "own.keep" not in noise:
             return self._inner_step(x, state, noise)  # type: ignore[no-any-return]
         h, *rest = (part if isinstance(part, Tensor) else wrap(part) for part in state)
-        new_state, saved = self._inner_step(x, (_Twin(h, h * noise["own.keep"]), *rest), noise)
+        twin = _Twin(h, h * noise["own.keep"], set())
+        new_state, saved = self._inner_step(x, (twin, *rest), noise)
+        if twin.uses == {"moved"}:
+            _refuse("rearranges h or compares it, but no product or sum of it was found")
         unwrap = _intact if isinstance(state[0], Tensor) else _array_unless_taped
         return tuple(map(unwrap, new_state)), saved
 
@@ -117,25 +128,67 @@ def _array_unless_taped(value: Any) -> Any:
     return value if isinstance(value, Tensor) and value.requires_grad else data_of(value)
 
 
+def _refuse(reason: str) -> NoReturn:
+    raise CellRuleError(
+        f"cannot find the recurrent connections of a cell that {reason}. Write them as a matrix "
+        "product, or draw a mask in the cell's noise() and apply it yourself."
+    )
+
+
+def _comparison(ufunc: np.ufunc) -> Any:
+    """The method behind `twin > x`. Its result is a plain array, which cannot be followed."""
+
+    def method(self: "_Twin", other: Any) -> Any:
+        self.uses.add("moved")
+        return ufunc(self.data, data_of(other))
+
+    return method
+
+
 class _Twin(Tensor):
     """A tensor with two values: `dropped`, which has had dropout, and `intact`, which has not.
 
-    A matrix product reads `dropped`. Any other op runs on both, and returns another such pair.
-    This lets the wrapped step run unchanged, without our knowing where its products are.
+    An op that mixes units reads `dropped`. Any other runs on both, and returns another such pair.
+    This lets the wrapped step run unchanged, without our knowing where its products are. All the
+    pairs of a step note in `uses` whether their units were "mixed", and whether they were "moved".
     """
 
-    __slots__ = ("dropped", "intact")
+    __slots__ = ("dropped", "intact", "uses")
 
-    def __init__(self, intact: Tensor, dropped: Tensor) -> None:
-        self.intact, self.dropped = intact, dropped
+    def __init__(self, intact: Tensor, dropped: Tensor, uses: set[str]) -> None:
+        self.intact, self.dropped, self.uses = intact, dropped, uses
         self.data, self.requires_grad, self.node = intact.data, intact.requires_grad, intact.node
-        self.immutable = intact.immutable
+        self.immutable = True
 
-    def intercept(self, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    __lt__, __le__ = _comparison(np.less), _comparison(np.less_equal)
+    __gt__, __ge__ = _comparison(np.greater), _comparison(np.greater_equal)
+
+    def detach(self) -> Tensor:
+        return _Twin(self.intact.detach(), self.dropped.detach(), self.uses)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse("converts h to a plain array")
+
+    def intercept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         dropped = op(*map_tensors(_dropped, args), **kwargs)
-        if op is matmul or op is affine:
+        if _mixes(op, args, kwargs):
+            self.uses.add("mixed")
             return dropped
         intact = op(*map_tensors(_intact, args), **kwargs)
-        if isinstance(intact, tuple):
-            return tuple(map(_Twin, intact, dropped))
-        return _Twin(intact, dropped)
+        if op.__module__ == shapes.__name__ or leaves(intact)[0].shape != self.shape:
+            self.uses.add("moved")
+        return map_leaves(lambda a, b: _Twin(a, b, self.uses), intact, dropped)
+
+
+def _mixes(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether an op mixes the units of a twin. For a user's op, the ops in its rule tell."""
+    if op is into_loop:
+        _refuse("passes h to a loop")
+    if op.built_in:
+        return op.__module__ not in {*_UNIT_BY_UNIT, shapes.__name__} and op not in _NORMALISATIONS
+    uses: set[str] = set()
+    fresh = [_Twin(a.intact, a.dropped, uses) if isinstance(a, _Twin) else a for a in args]
+    results = leaves(op.rule(*fresh, **kwargs)[0])
+    if "mixed" in uses and any(isinstance(result, _Twin) for result in results):
+        _refuse(f"both mixes h and carries it over inside the op {op.__name__}")
+    return "mixed" in uses
