@@ -162,7 +162,7 @@ class Tensor(StandIn):
             raise TypeError(
                 "converting a tensor that needs a gradient to a Python number would drop its "
                 "graph, as in float(t), math.exp(t) and array[i] = t. Call NumPy's functions in "
-                "place of math's, as in np.exp(t), and write array = nnrnn.at(array, i).set(t). "
+                "place of math's, as in np.exp(t), and build arrays with np.stack or nnrnn.at. "
                 "Outside a step, .item() gives the value alone."
             )
         return self.item()
@@ -215,6 +215,10 @@ class Tensor(StandIn):
         shape = shape[0] if len(shape) == 1 else shape
         return OPS["reshape"](self, shape)  # type: ignore[no-any-return]
 
+    def flatten(self, order: str = "C") -> Tensor:
+        """A copy of the values, with one axis."""
+        return self.ravel(order).copy()
+
     def transpose(self, *axes: Any) -> Tensor:
         """The same values with the `axes` in the given order, or by default in reverse."""
         order = axes[0] if len(axes) == 1 else axes or None
@@ -238,7 +242,7 @@ class Tensor(StandIn):
     max, min = _reduction(np.max), _reduction(np.min)
     var, std, astype, clip = _method(np.var), _method(np.std), _method(np.astype), _method(np.clip)
     squeeze, swapaxes = _method(np.squeeze), _method(np.swapaxes)
-    ravel = flatten = _method(np.ravel)
+    ravel = _method(np.ravel)
     dot, argmax, argmin = _method(np.dot), _method(np.argmax), _method(np.argmin)
     __pos__ = copy = _method(np.copy)
     cumsum, repeat = _method(np.cumsum), _method(np.repeat)

@@ -181,7 +181,7 @@ def extent_of(function: FunctionOfTrees, inputs: Inputs, steps: Any) -> tuple[in
             trees = {"xs": function.xs, "state": function.state, "context": function.context}
             names = [name for key, tree in trees.items() for name, _ in named_leaves(tree, key)]
             expected = f"{names[number]} must be (batch, {'time, ' * (axes - 1)}...)"
-            way_out = "For a single sequence with no batch axis, pass batched=False."
+            way_out = "For a single sequence, batched=False adds the batch axis to every argument."
             if value.ndim < axes:
                 raise ValueError(f"{expected}, but has shape {value.shape}. {way_out}")
             raise ValueError(

@@ -5,7 +5,6 @@ traced on a batch of one row.
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -54,10 +53,16 @@ class OneSequence(FunctionOfTrees):
     def run(self, inputs: Inputs, flags: Flags, options: Options) -> tuple[Arrays, Arrays]:
         if is_compiled(options.compiled) or is_inner(inputs, flags):
             return super().run(inputs, flags, options)
-        self._dtypes = []
+        advice = "There is no real step to run it on, so it had to be traced."
+        step, self._dtypes = self.as_step()._replace(traced=False, advice=advice), []
         while True:  # a dtype can widen only a few times
-            with suppress(_Widened):
-                return run_loop(self.as_step()._replace(traced=False), inputs, flags, options)
+            try:
+                return run_loop(step, inputs, flags, options)
+            except _Widened:
+                continue
+            except CellRuleError as error:  # it may come from any step, and not from the checks
+                error.args = (f"{step.name} {str(error).removeprefix(step.name).lstrip()}",)
+                raise
 
     def bind(self, weights: Arrays) -> Any:
         return super().bind(tuple(map(_shared, weights)))
@@ -79,37 +84,29 @@ class OneSequence(FunctionOfTrees):
 
     def _row(self, model: Any, x: Arrays, state: Arrays, context: Arrays) -> list[Array]:
         """The values of one row's step."""
-        weights = [value for name, value in walk(model) if name in self.named]
-        given = [*x, *state, *context, *weights]
+        weights = {name: value for name, value in walk(model) if name in self.named}
+        given = [*x, *state, *context, *weights.values()]
         if not all(is_concrete(data_of(value)) for value in given):
             return self._values(model, x, state, context)
 
-        def on_arrays() -> list[Array]:
-            def plain(value: Any) -> Any:
-                return _shared(data_of(value))
+        def values_from(model: Any, x: Arrays, state: Arrays, context: Arrays) -> list[Array]:
+            x, state = map_leaves(_own, (x, state))
+            return self._values(model, x, state, map_leaves(_shared, context))
 
-            model_of_arrays = bind(
-                model, {name: plain(v) for name, v in walk(model) if name in self.named}
-            )
-            return self._values(
-                model_of_arrays,
-                *map_leaves(lambda v: _own(data_of(v)), (x, state)),
-                map_leaves(plain, context),
-            )
+        def on_arrays() -> list[Array]:
+            arrays, *parts = map_leaves(data_of, (weights, x, state, context))
+            return values_from(bind(model, map_leaves(_shared, arrays)), *parts)
 
         first = next(numbers)
         with RowWrites(first) as writes:
-            values = self._values(
-                model, *map_leaves(_own, (x, state)), map_leaves(_shared, context)
-            )
-            values = writes.latest(values)
+            values = writes.latest(values_from(model, x, state, context))
         made, read = history(filter(needs_grad, values), stop=lambda t: age(t) < first)
         if {tensor for tensor in read if age(tensor) < first} - set(filter(needs_grad, given)):
             reads_outside_tensor()
+        # An array is copied, since the step may fill the same one for the next row.
+        values = [value if needs_grad(value) else np.array(data_of(value)) for value in values]
         writes.check(values, made, on_arrays)
-        return [
-            v if needs_grad(v) else np.array(data_of(v)) for v in values
-        ]  # it may reuse a buffer
+        return values
 
     def _values(self, model: Any, x: Arrays, state: Arrays, context: Arrays) -> list[Array]:
         """Call the function, and refuse results that have another form than those before."""
@@ -142,9 +139,7 @@ class OneSequence(FunctionOfTrees):
         if self._dtypes != before:
             raise _Widened
         pairs = zip(values, before, strict=True)
-        return tuple(
-            [converted(v, d) if np.can_cast(v.dtype, d, "same_kind") else v for v, d in pairs]
-        )
+        return tuple(converted(v, d) if v.dtype.kind != "c" else v for v, d in pairs)
 
 
 def _own(value: Any) -> Any:
@@ -171,8 +166,6 @@ def as_batch(weights: Any, context: Any, **trees: Any) -> list[Any]:
         v for _, v in walk([weights, trees]) if not (isinstance(v, Branch) or is_python_number(v))
     )
     arrays = [as_arrays(name, tree, precision) for name, tree in trees.items()]
-    if any(not x.ndim for x in leaves(dict(zip(trees, arrays, strict=True)).get("xs"))):
-        raise ValueError("with batched=False, xs must be (time, ...), but it holds a single number")
     return [weights, *map_leaves(lambda value: value.reshape(1, *value.shape), arrays)]
 
 

@@ -75,6 +75,7 @@ class RowWrites:
             reads_overwritten()
         self._tensors.setdefault(target, (next(numbers), target.data))
         target.__class__ = _Rewritten
+        assert isinstance(target, _Rewritten)
         target.latest, target.data = new, new.data
         return target
 

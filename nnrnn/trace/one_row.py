@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd import Backward, hooks
+from ..autograd import Backward, data_of, hooks
 from ..autograd.gradients import unbroadcast
 from ..autograd.modes import guarding
 from ..autograd.tape import Node
@@ -25,9 +25,9 @@ def summing_over_rows(node: Node) -> Backward:
     def backward(*upstream: Any) -> list[Any]:
         grads = list(node.one_for_each_input(own(*upstream)))
         for i, (tensor, grad) in enumerate(zip(node.inputs, grads, strict=False)):
-            is_shared = tensor is not None and isinstance(tensor.data, Unbatched)
-            if is_shared and isinstance(grad, Batched | ComplexPair):
-                grads[i] = _total(unbroadcast(grad, tensor.data, node.name))
+            value = data_of(tensor)
+            if isinstance(value, Unbatched) and isinstance(grad, Batched | ComplexPair):
+                grads[i] = _total(unbroadcast(grad, value, node.name))
         return grads
 
     return backward

@@ -227,7 +227,12 @@ def _name_of(value: Any) -> Any:
 
 def _with_operators(kind: Any) -> Any:
     """Have Python's arithmetic operators report their call at once."""
-    ufuncs = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide}
+    ufuncs: dict[str, Any] = {
+        "add": np.add,
+        "sub": np.subtract,
+        "mul": np.multiply,
+        "truediv": np.divide,
+    }
     for word, ufunc in (ufuncs | {"matmul": np.matmul}).items():
         setattr(kind, f"__{word}__", lambda a, b, f=ufunc: a.call(f, (a, b), {}))
         setattr(kind, f"__r{word}__", lambda a, b, f=ufunc: a.call(f, (b, a), {}))
@@ -256,6 +261,10 @@ class Recorded(Tracer):
     def __getitem__(self, index: Any) -> Any:
         picked = record(operator.getitem, (self, index), {})
         return super().__getitem__(index) if picked is NotImplemented else picked
+
+    def astype(self, dtype: Any, **options: Any) -> Any:
+        is_copy = in_place_of_writing.get() and options.get("copy", True)  # only a write can tell
+        return super().astype(dtype).copy() if is_copy else super().astype(dtype)
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
         return record(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)

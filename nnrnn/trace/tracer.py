@@ -17,7 +17,7 @@ from ..autograd.transforms.guard import Upstream
 from ..autograd.trees import leaves, map_leaves
 from .errors import OVERWRITING, CellRuleError, WritesInPlace, broken, unsupported
 
-_METHODS = {"flatten": np.ravel, "conjugate": np.conj}
+_METHODS = {"conjugate": np.conj}
 _SHAPE_ONLY = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
 _GIVE_A_BOOL = {np.allclose, np.array_equal, np.array_equiv}
 
@@ -145,6 +145,9 @@ class Tracer(StandIn, NDArrayOperatorsMixin):
 
     def astype(self, dtype: Any, **options: Any) -> Any:
         return self if dtype == self.dtype else self.call(np.astype, (self, np.dtype(dtype)), {})
+
+    def flatten(self, *order: Any) -> Any:
+        return self.ravel(*order).copy()
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
         shape = self.stand_in().reshape(*shape).shape

@@ -25,6 +25,7 @@ _FIXED_SHAPE = {
     *(np.reshape, np.transpose, np.swapaxes, np.squeeze, np.expand_dims, np.broadcast_to, np.flip),
     *(np.ravel, np.astype, np.real, np.imag, np.sum, np.mean, np.max, np.min, np.triu, np.tril),
     *(np.concatenate, np.stack, np.diag, np.ones_like, np.linalg.inv, np.linalg.norm, np.cumsum),
+    np.copy,
 }
 
 

@@ -24,7 +24,9 @@ def safe(x, h, w, k, c):
     total += x
     first, second = np.split(total * c, 2, axis=-1)
     first -= second
-    kept = h.copy()
+    kept = h.flatten().reshape(h.shape)
+    x = h.astype(h.dtype)
+    x += 1
     h %= 1.5
     h += first * second
     return kept, h

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..modes import in_place_of_writing
 from ..ops import piecewise, reductions, shapes
 from ..ops.operands import converted, floating, operand
 from ..ops.reductions import Axis
@@ -148,7 +149,8 @@ def _expand_dims(a: Any, axis: Any) -> Any:
 
 @implements(np.astype, also_in=None)
 def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
-    return shapes.astype(x, dtype)
+    result = shapes.astype(x, dtype)
+    return np.copy(x) if result is x and copy and in_place_of_writing.get() else result
 
 
 @_for_op(np.split)
