@@ -1,7 +1,7 @@
 """Checks of gradients, cells and layers. `nnrnn.testing.strategies` adds Hypothesis strategies.
 
-To read the source, start at `problem.py`: every check turns the user's code into a `Problem`.
-`search.py` looks for a wrong element in its gradients, and `verdict.py` writes the `Report`.
+Every check turns the user's code into a `Problem` on plain arrays, with the help of `adapters/`.
+`numerics/` then looks for a wrong element in its gradients, and writes the `Report`.
 """
 
 from .check_backward import check_backward, check_gradient, check_object
