@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd import Array, ResultAndBackward, data_of, op
+from ..autograd import Array, ResultAndBackward, data_of, log_softmax, op
 from ..autograd.gradients import is_complex
+from ..autograd.ops.reductions import below_peak
 from ..autograd.ops.shapes import unmask
 from ..blas import sum_of_squares
 
@@ -69,26 +70,9 @@ def squared_error(x: Array, target: Array, divisor: float | None) -> ResultAndBa
     return losses if divisor is None else losses.sum(), backward
 
 
-def _shifted(logits: Array) -> Array:
-    """Logits with a largest value of 0, which keeps `exp` finite and changes no probability."""
-    values = _real_values(logits)
-    peak = values.max(axis=-1, keepdims=True)
-    with np.errstate(over="ignore", invalid="ignore"):
-        shifted = logits - peak
-    if type(peak) is np.ndarray and not (peak == np.inf).any():
-        return shifted
-    return np.where(values == np.inf, 0, shifted)  # an infinite logit takes all the probability
-
-
-def _real_values(x: Array) -> Array:
-    """`x` as a constant, without the imaginary part that a complex-step check gives it."""
-    values = data_of(x)
-    return values.real if values.dtype.kind == "c" else values
-
-
 def label_cross_entropy(logits: Array, labels: Array, divisor: float | None) -> ResultAndBackward:
     """`-log softmax(logits)[label]`."""
-    shifted, labels = _shifted(logits), data_of(labels)
+    shifted, labels = below_peak(logits, -1)[1], data_of(labels)
     picked: Any = None
 
     def one_hot() -> Array:
@@ -114,8 +98,7 @@ def label_cross_entropy(logits: Array, labels: Array, divisor: float | None) -> 
 
 def soft_cross_entropy(logits: Array, target: Array, divisor: float | None) -> ResultAndBackward:
     """`-sum(target * log softmax(logits))`."""
-    target, shifted = _floating(target, logits.dtype), _shifted(logits)
-    log_p = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    target, log_p = _floating(target, logits.dtype), log_softmax.rule(logits)[0]
 
     def backward(dloss: Array, both: bool) -> tuple[Array, Array]:
         dloss = dloss[..., None]
@@ -127,7 +110,7 @@ def soft_cross_entropy(logits: Array, target: Array, divisor: float | None) -> R
 
 def binary_cross_entropy(logits: Array, target: Array, divisor: float | None) -> ResultAndBackward:
     """`-target * log sigmoid(logits) - (1 - target) * log sigmoid(-logits)`."""
-    positive = (_real_values(logits) > 0).astype(logits.dtype)
+    positive = (data_of(logits).real > 0).astype(logits.dtype)
     miss = positive - _floating(target, logits.dtype)
     sign = 2 * positive - 1
     tail = np.exp(-sign * logits)  # exp(-|logits|), which cannot overflow

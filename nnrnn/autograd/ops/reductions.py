@@ -130,7 +130,7 @@ def min(x: Array, axis: Axis = None, *, keepdims: bool = False) -> ResultAndBack
 
 
 @np.errstate(over="ignore")  # a difference that overflows to -inf has the right exponential
-def _shifted(x: Array, axis: Axis) -> tuple[Array, Array]:
+def below_peak(x: Array, axis: Axis) -> tuple[Array, Array]:
     """The maximum, and `x` minus the maximum, so that `exp` of it cannot overflow."""
     x = floating(x)
     peak = data_of(x).max(axis=axis, keepdims=True)  # no result depends on the shift
@@ -154,7 +154,7 @@ def softmax(x: Array, axis: Axis = -1) -> ResultAndBackward:
         probabilities = nnrnn.softmax(np.log([1.0, 3.0]))  # 0.25 and 0.75
         ```
     """
-    powers = np.exp(_shifted(x, axis)[1])
+    powers = np.exp(below_peak(x, axis)[1])
     y = powers / powers.sum(axis=axis, keepdims=True)
     return y, lambda dy: ((dy - (dy * y).sum(axis=axis, keepdims=True)) * y,)
 
@@ -167,7 +167,7 @@ def log_softmax(x: Array, axis: Axis = -1) -> ResultAndBackward:
         x: Scores. One of `-inf` gets a probability of zero.
         axis: One axis, a tuple of them, or None for all.
     """
-    _, shifted = _shifted(x, axis)
+    _, shifted = below_peak(x, axis)
     powers = np.exp(shifted)
     total = powers.sum(axis=axis, keepdims=True)
     y = shifted - np.log(total)
@@ -190,7 +190,7 @@ def logsumexp(x: Array, axis: Axis = None, *, keepdims: bool = False) -> ResultA
         total = nnrnn.logsumexp([1000.0, 1000.0])  # 1000 + log(2)
         ```
     """
-    peak, shifted = _shifted(x, axis)
+    peak, shifted = below_peak(x, axis)
     powers = np.exp(shifted)
     total = np.where(peak == -np.inf, 1, powers.sum(axis=axis, keepdims=True))
     y = peak + np.log(total)
