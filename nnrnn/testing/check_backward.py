@@ -1,7 +1,5 @@
 """Backward passes that are written out by hand: as a function, as a method, or beside a loss."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 import re

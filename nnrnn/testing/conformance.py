@@ -1,7 +1,5 @@
 """`check_cell` and `check_layer`: ways of computing the same thing must agree."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Arguments for every built-in op, for `nnrnn check` and for the test suite."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

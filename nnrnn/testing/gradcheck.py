@@ -1,7 +1,5 @@
 """`gradcheck`: a function or module whose gradients come from nnrnn, PyTorch or JAX."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What a check found: as text, as a notebook table and as JSON."""
 
-from __future__ import annotations
-
 import html
 import json
 import textwrap

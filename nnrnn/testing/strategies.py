@@ -1,7 +1,5 @@
 """Hypothesis strategies for the inputs of sequence layers."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

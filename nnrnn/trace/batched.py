@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd.numpy_api.names import name_of, takes
-from ..autograd.numpy_api.numpy_calls import KEYWORDS
+from ..autograd.numpy_api.names import takes
+from ..autograd.ops.registry import KEYWORDS, name_of
 from ..autograd.trees import leaves, map_leaves
 from .errors import CompileError, RowsMixed, unsupported
 from .expansions import expansion_of

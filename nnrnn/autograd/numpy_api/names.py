@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from ..ops.registry import name_of as name_of  # MOVING
-
 # These write into their first argument, which has this name.
 _WRITERS: dict[Any, str] = {
     np.copyto: "dst",

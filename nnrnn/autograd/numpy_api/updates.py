@@ -61,7 +61,7 @@ class at:
         Args:
             values: Anything that broadcasts to the shape of `x[index]`.
         """
-        return _updated(_add, self._x, self._index, values)
+        return _updated(_add_at, self._x, self._index, values)
 
 
 def _index_part(part: Any) -> Any:
@@ -79,7 +79,7 @@ def _updated(update: Any, x: Any, index: tuple[Any, ...], values: Any) -> Any:
     values = converted(values, x.dtype)
     arrays = [k for k, part in enumerate(index) if np.ndim(part) or _is_traced_mask(part)]
     if not any(_is_traced_mask(index[k]) for k in arrays):
-        return update(x, index, values)
+        return update(x, values, index=index)
     # How many elements a traced mask picks is not known. So all are updated, and the mask chooses.
     before, mask, after = index[: arrays[0]], index[arrays[0]], index[arrays[0] + 1 :]
     if len(arrays) > 1 or values.ndim > (0 if before or after else x.ndim - mask.ndim):
@@ -93,7 +93,7 @@ def _updated(update: Any, x: Any, index: tuple[Any, ...], values: Any) -> Any:
         further = x.ndim - mask.ndim - sum(part is not None for part in before)
     if x.shape[x.ndim - further - mask.ndim : x.ndim - further] != mask.shape:
         raise IndexError(f"nnrnn.at got a mask of shape {mask.shape} for an array of {x.shape}")
-    everywhere = update(x, (*before, *[slice(None)] * mask.ndim, *after), values)
+    everywhere = update(x, values, index=(*before, *[slice(None)] * mask.ndim, *after))
     return np.where(mask[(..., *[None] * further)], everywhere, x)
 
 
@@ -101,17 +101,13 @@ def _is_traced_mask(part: Any) -> bool:
     return getattr(part, "dtype", None) == np.bool_ and not is_concrete(part)
 
 
-def _set(x: Any, index: tuple[Any, ...], values: Any) -> Any:
+def _set(x: Any, values: Any, *, index: tuple[Any, ...]) -> Any:
     last = is_last(np.zeros(x.shape, bool), index)
     if values.ndim > last.ndim:  # NumPy drops leading axes of size 1
         values = values.reshape(values.shape[values.ndim - last.ndim :])
     written = added(np.zeros(x.shape, np.float32), index, last.astype(np.float32)) != 0
     values = np.where(last, np.broadcast_to(values, last.shape), x.dtype.type(0))
-    return np.where(written, _add(np.zeros_like(x), index, values), x)
-
-
-def _add(x: Any, index: tuple[Any, ...], values: Any) -> Any:
-    return _add_at(x, values, index=index)
+    return np.where(written, _add_at(np.zeros_like(x), values, index=index), x)
 
 
 @op(built_in=True)

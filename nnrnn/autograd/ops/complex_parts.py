@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..gradients import Array, is_complex as is_complex
+from ..gradients import Array, is_complex
 from ..modes import complex_step
 from ..operation import ResultAndBackward, op
 from .registry import implements

@@ -39,9 +39,8 @@ def _times_one_matrix(a: Array, b: Array, wanted: Sequence[bool]) -> ResultAndBa
 
     def backward(dy: Array) -> tuple[Array, Array]:
         da, db = backward_of_rows(dy.reshape(rows.shape))
-        return da.reshape(a.shape) if wanted[0] else None, db.reshape(b.shape) if wanted[
-            1
-        ] else None
+        da = da.reshape(a.shape) if wanted[0] else None
+        return da, db.reshape(b.shape) if wanted[1] else None
 
     return rows.reshape(a.shape[:-1] + b.shape[1:]), backward
 

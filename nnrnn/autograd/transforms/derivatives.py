@@ -1,7 +1,5 @@
 """Derivatives by reverse mode: `grad`, `value_and_grad`, `vjp`, `jacobian` and `hessian`."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence

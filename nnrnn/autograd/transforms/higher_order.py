@@ -5,8 +5,6 @@ through a node, its rule is run again on the node's input tensors, and then its 
 gradients that are tensors. All of that is recorded like any other computation.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """The user's call, taken apart into named arrays and made repeatable."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 import random

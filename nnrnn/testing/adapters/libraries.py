@@ -1,7 +1,5 @@
 """The array libraries whose code can be checked. Only the user imports PyTorch or JAX."""
 
-from __future__ import annotations
-
 import re
 import sys
 from collections.abc import Callable, Iterator

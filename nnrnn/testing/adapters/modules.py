@@ -1,7 +1,5 @@
 """The modules of nnrnn and of PyTorch: which ones a function calls, and what they hold."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections.abc import Callable, Iterator

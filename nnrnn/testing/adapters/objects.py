@@ -1,7 +1,5 @@
 """Objects with `forward` and `backward` methods. They are read, and only copies are written to."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 import re

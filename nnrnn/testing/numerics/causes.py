@@ -1,7 +1,5 @@
 """The usual causes of a wrong gradient. Each is named only if a test of its own shows it."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from itertools import combinations

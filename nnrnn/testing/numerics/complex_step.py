@@ -6,8 +6,6 @@ compared with finite differences. And it is more exact than a right backward pas
 `1 - tanh(x)**2` is zero at x = 20, so a disagreement counts only if rounding cannot explain it.
 """
 
-from __future__ import annotations
-
 import bisect
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """Slopes measured by finite differences, each with an estimate of its own error."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Where a gradient is wrong: the element, the gate and the time steps."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import replace
 

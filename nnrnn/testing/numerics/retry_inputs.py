@@ -1,7 +1,5 @@
 """Inputs that hide faults, and others to try in their place."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ...autograd import Array

@@ -5,8 +5,6 @@ random direction `v` in one input, the slope must then be `g @ v`. That tests al
 once. If the two differ, bisection finds one wrong element, which is measured again on its own.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import NamedTuple
 

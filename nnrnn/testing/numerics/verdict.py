@@ -1,7 +1,5 @@
 """From a problem to a report: where to search, and what to conclude."""
 
-from __future__ import annotations
-
 import copy
 import warnings
 from contextlib import suppress
