@@ -29,7 +29,8 @@ PLAIN_TYPES = (bool, int, float, complex, str, np.str_)
 
 def is_weight(value: Any) -> bool:
     """Whether `value` is a parameter, even a frozen one, or a leaf tensor that is trained."""
-    is_trained = isinstance(value, Tensor) and value.requires_grad and value.node is None
+    # The result of an op is immutable, and so is what a loop gives a step's copy of a module.
+    is_trained = isinstance(value, Tensor) and value.requires_grad and not value.immutable
     return is_trained or isinstance(value, Parameter)
 
 

@@ -177,6 +177,8 @@ def test_a_module_is_called_on_one_row(scan):
         y, _ = scan(step, xs, xs[:, 0], weights={"layer": layer}, vectorized=vectorized)
         grads.append(nnrnn.grad(y.sum(), layer.weight))
     np.testing.assert_allclose(*grads)
+    options = {"weights": {"layer": layer}, "vectorized": False}
+    assert nnrnn.gradcheck(lambda xs: scan(step, xs, xs[:, 0], **options), xs[:1, :2])
 
 
 def test_one_sequence_takes_sequence_arguments_and_python_numbers(scan):
