@@ -6,6 +6,7 @@ its views, and any plain array that became a tensor. To see that those made no d
 runs once more on plain arrays, where NumPy's own meaning holds.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -40,9 +41,8 @@ class RowWrites:
 
     def __init__(self, first: int) -> None:
         self._first = first
-        self._tensors: dict[
-            Tensor, tuple[int, Array]
-        ] = {}  # when each was first written, and its data
+        self._tensors: dict[Tensor, Array] = {}  # each that was written into, and its first data
+        self._stale: list[tuple[Tensor, Array, int]] = []  # its memory, and from which number on
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []  # each plain array, and a copy
 
     def __enter__(self) -> Self:
@@ -51,7 +51,7 @@ class RowWrites:
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         in_place_of_writing.reset(self._token)
-        for tensor, (_, data) in self._tensors.items():
+        for tensor, data in self._tensors.items():
             tensor.__class__, tensor.data, tensor.grad = Tensor, data, None
         if isinstance(error, ValueError) and "read-only" in str(error):
             reads_overwritten()
@@ -62,8 +62,15 @@ class RowWrites:
         return map_tensors(lambda t: t.latest if isinstance(t, _Rewritten) else t, tree)
 
     def _write(self, function: Any, target: Any, *others: Any) -> Any:
+        part = data_of(target)
         if function is operator.setitem:
-            new = at(self.latest(target), others[0]).set(self.latest(others[1]))
+            index, values = self.latest(others)
+            new = at(self.latest(target), index).set(values)
+            index = map_tensors(data_of, index if type(index) is tuple else (index,))
+            picked = part[index if any(i is ... for i in index) else (*index, ...)]
+            part = picked if np.shares_memory(picked, part) else part  # only a view has a place
+            # `x[i] += y` writes into the view `x[i]`, and then assigns that view to `x`.
+            self._stale = [entry for entry in self._stale if entry[0] is not others[1]]
         else:
             new = updated(function, target, *others)
             if not target.ndim:  # a number is never written into
@@ -73,7 +80,8 @@ class RowWrites:
             return new
         if age(target) < self._first:
             reads_overwritten()
-        self._tensors.setdefault(target, (next(numbers), target.data))
+        self._tensors.setdefault(target, target.data)
+        self._stale.append((target, part, next(numbers)))
         target.__class__ = _Rewritten
         assert isinstance(target, _Rewritten)
         target.latest, target.data = new, new.data
@@ -96,18 +104,14 @@ class RowWrites:
         outside = [(array, old) for array, old in self._arrays if array.tobytes() != old.tobytes()]
         for array, old in outside:  # both runs wrote into the same array, so it outlives the step
             array[...] = old
-        # What is not an op, as an inner loop is not, may have read the tensor and not its `latest`.
-        is_missed = any(
-            source in self._tensors and self._tensors[source][0] < age(tensor)
-            for tensor in made
-            for source in tensor.node.inputs
-        )
-        if (
-            outside
-            or is_missed
-            or not _agree(list(map(data_of, values)), list(map(data_of, expected)))
-        ):
+        if outside or not _agree([*map(data_of, values)], [*map(data_of, expected)]):
             reads_overwritten()
+        # A stale view may hold the right values by chance, but it would lose their gradient.
+        reads = [(t, age(tensor)) for tensor in made for t in tensor.node.inputs if t is not None]
+        for tensor, when in [*reads, *((value, math.inf) for value in values)]:
+            stale = [part for _, part, since in self._stale if since < when]
+            if any(np.shares_memory(data_of(tensor), part) for part in stale):
+                reads_overwritten()
 
 
 def _agree(values: Sequence[Array], expected: Sequence[Array]) -> bool:

@@ -84,14 +84,14 @@ def while_loop(
         if vectorized:
             return _While(FunctionOfTrees, condition, body, state, context, weights).run(max_steps)
         weights, context, state = as_batch(weights, context, state=state)
-        return only_row(
-            _While(OneSequence, condition, body, state, context, weights).run(max_steps)
-        )
+        loop = _While(OneSequence, condition, body, state, context, weights)
+        return only_row(loop.run(max_steps))
 
-    inputs = FunctionOfTrees(body, None, state, context, weights).inputs(None)
-    if (is_inner(inputs, Flags(0, 0)) and vectorized == batched) or not (
-        batched or is_compiled(compile)
-    ):
+    if is_inner(FunctionOfTrees(body, None, state, context, weights).inputs(None), Flags(0, 0)):
+        needs_scan = batched and not vectorized  # to take the rows apart
+    else:
+        needs_scan = batched or is_compiled(compile)
+    if not needs_scan:
         return run(state, weights, context)
 
     # The whole loop is the one step of a scan, which checks it and chooses its engine.
@@ -99,18 +99,8 @@ def while_loop(
         own = [{name: named[name] for name in given or ()} for given in (weights, context)]
         return None, run(state, *own)
 
-    _, last = scan(
-        while_loop,
-        None,
-        state,
-        steps=1,
-        weights=weights,
-        context=context,
-        vectorized=vectorized,
-        batched=batched,
-        compile=compile,
-    )
-    return last
+    options: dict[str, Any] = {"vectorized": vectorized, "batched": batched, "compile": compile}
+    return scan(while_loop, None, state, steps=1, weights=weights, context=context, **options)[1]
 
 
 class _While:

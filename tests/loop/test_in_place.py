@@ -132,20 +132,32 @@ def assigning(x, h, w, k, c):
     h[int(x[0] > 0)] += w[0] * x[1]
     v = h * c
     v[v > 0.5] = w[1]
-    h[1:] = h[:-1]
+    first = h[:1]
+    h[1] = first[0]
+    h[1:] += first
     return v, h
 
 
 def test_elements_can_be_assigned_in_one_sequence_on_the_numpy_engine():
     def with_at(x, h, w, k, c):
         h = nnrnn.at(h, int(x[0] > 0)).add(w[0] * x[1])
-        return np.where(h * c > 0.5, w[1], h * c), h[[0, 0]]
+        return np.where(h * c > 0.5, w[1], h * c), h[0] * np.array([1, 2])
 
     assert_same(
         lambda *arrays: run(nnrnn.scan, assigning, *arrays, vectorized=False),
         lambda *arrays: run(nnrnn.scan, with_at, *arrays, vectorized=False),
         *ARRAYS,
     )
+
+
+def test_a_write_of_zeros_through_a_view_does_not_lose_its_gradient():
+    def step(x, h, w):
+        h[:1][0] += w
+        return h.sum(), h
+
+    weights = {"w": nnrnn.Tensor(0.0, requires_grad=True)}
+    with pytest.raises(CellRuleError, match=r"step breaks .* through a view"):
+        nnrnn.scan(step, np.ones(3), np.ones(2), weights=weights, batched=False)
 
 
 def test_elsewhere_an_assignment_is_sent_to_at(scan):

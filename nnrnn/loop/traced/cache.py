@@ -249,6 +249,7 @@ def _trying(loop: Loop) -> Iterator[None]:
         ):
             yield
     except CellRuleError as error:
+        # The advice is for a step that was written for another kind of loop.
         is_about_rows = any(word in str(error) for word in ("shape", "rows are", "`if`"))
         error.args = (f"{loop.step.name} {error} {loop.step.advice * is_about_rows}".strip(),)
         raise
@@ -278,10 +279,9 @@ def _learn(loop: Loop, signature: Hashable) -> Checked:
             return Checked(loop, check_step(loop, {*others, batch} - {0, 1, 3}), None)
         (recording, stand_ins, taped), calls = whole, few[0].names
         if again[0].names != calls:
-            is_spoiled = (
-                loop.step.writes and (third := _record(loop, rows)) and third[0].names == calls
-            )
-            reads_overwritten() if is_spoiled else differs_each_time()
+            if loop.step.writes and (third := _record(loop, rows)) and third[0].names == calls:
+                reads_overwritten()  # `again` differed only because it spoiled what was overwritten
+            differs_each_time()
         # The program is traced on three rows. If the step may have taken another path on the real
         # number, only a trace on that many can tell whether it computes the same.
         real_size = () if _are_alike(recording.names, batch, calls, rows) else (batch,)
