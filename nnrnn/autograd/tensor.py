@@ -215,10 +215,6 @@ class Tensor(StandIn):
         shape = shape[0] if len(shape) == 1 else shape
         return OPS["reshape"](self, shape)  # type: ignore[no-any-return]
 
-    def flatten(self, order: str = "C") -> Tensor:
-        """A copy of the values, with one axis."""
-        return self.ravel(order).copy()
-
     def transpose(self, *axes: Any) -> Tensor:
         """The same values with the `axes` in the given order, or by default in reverse."""
         order = axes[0] if len(axes) == 1 else axes or None
@@ -242,7 +238,7 @@ class Tensor(StandIn):
     max, min = _reduction(np.max), _reduction(np.min)
     var, std, astype, clip = _method(np.var), _method(np.std), _method(np.astype), _method(np.clip)
     squeeze, swapaxes = _method(np.squeeze), _method(np.swapaxes)
-    ravel = _method(np.ravel)
+    ravel, flatten = _method(np.ravel), _method(np.ndarray.flatten)
     dot, argmax, argmin = _method(np.dot), _method(np.argmax), _method(np.argmin)
     __pos__ = copy = _method(np.copy)
     cumsum, repeat = _method(np.cumsum), _method(np.repeat)

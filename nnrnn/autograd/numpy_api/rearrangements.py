@@ -12,10 +12,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ..ops.operands import converted, operand
 from ..ops.registry import implements
-from ..tensor import data_of
+from ..tensor import NUMPY, data_of
 from .keywords import reshape
 
 implements(np.ravel)(lambda a, order="C": reshape(a, -1, order))
+NUMPY[np.ndarray.flatten] = lambda a, order="C": np.copy(np.ravel(a, order))
 implements(np.fliplr)(lambda m: np.flip(m, 1))
 implements(np.flipud)(lambda m: np.flip(m, 0))
 implements(np.matrix_transpose, np.linalg.matrix_transpose)(lambda x: np.swapaxes(x, -1, -2))

@@ -7,9 +7,11 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from ...autograd import data_of
 from ...autograd.trees import leaves, walk
 from ...checkpoint.snapshot import Snapshot
 from ...nn import Embedding, Module
+from ...trace.tracer import Tracer
 from .libraries import is_torch
 
 _one_watcher = threading.RLock()
@@ -59,7 +61,9 @@ def watching(notice: Callable[[Any], None]) -> Iterator[None]:
             notice(module)
 
     def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-        before(module)
+        # A loop traces its step on a copy of the module, which has no values to check or put back.
+        if not any(isinstance(data_of(value), Tracer) for _, value in walk(module)):
+            before(module)
         return plain_call(module, *args, **kwargs)
 
     with _one_watcher, ExitStack() as undo:
