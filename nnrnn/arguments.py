@@ -16,8 +16,8 @@ from .autograd.tensor import wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-#: While a layer calls a per-step function: the `(batch, time)` of the sequences that it passed.
-per_step_shape: ContextVar[tuple[int, ...] | None] = ContextVar("per_step_shape", default=None)
+#: True while a layer calls a function that must treat each step on its own.
+in_per_step_function: ContextVar[bool] = ContextVar("in_per_step_function", default=False)
 
 _READY = np.ndarray, Tensor
 

@@ -15,7 +15,10 @@ Array: TypeAlias = np.ndarray | Any
 
 
 class StandIn:
-    """Takes the place of an array, through NumPy's protocols. Tensors and tracers are stand-ins."""
+    """Takes the place of an array, through NumPy's protocols.
+
+    A tensor is one. So is a tracer, which has a shape but no numbers, and notes what is done to it.
+    """
 
     __slots__ = ()
 
@@ -56,7 +59,7 @@ def read_only(array: Array) -> Array:
     """A view of `array` that refuses writes. A NumPy scalar becomes an array with no axes."""
     if isinstance(array, (np.ndarray, np.generic)):
         array = np.asarray(array).view()
-        array.setflags(write=False)
+        array.setflags(False)  # not writable
     return array
 
 
@@ -68,7 +71,7 @@ def own(grad: Array) -> Array:
 def zeros_for(value: Array) -> Array:
     """The gradient of a value that the loss never read. It is read-only, and takes no memory."""
     if isinstance(value, np.ndarray):
-        return np.broadcast_to(np.zeros((), value.dtype), value.shape)
+        return np.ndarray(value.shape, value.dtype, bytes(value.itemsize), 0, (0,) * value.ndim)
     return np.zeros_like(value)
 
 

@@ -156,12 +156,15 @@ def snapshot(value: Any) -> Any:
         return value.copy("K")
     if not isinstance(value, CONTAINERS):
         return value
-    if any(needs_grad(member) for _, member in members(value)):
-        raise TypeError(
-            "a tensor inside a tuple, list or dict would get no gradient from this op. "
-            "Pass it as an argument of its own, or join the tensors with np.stack."
-        )
-    return rebuild(value, {key: snapshot(member) for key, member in members(value)})
+    contents = {}
+    for key, member in members(value):
+        if needs_grad(member):
+            raise TypeError(
+                "a tensor inside a tuple, list or dict would get no gradient from this op. "
+                "Pass it as an argument of its own, or join the tensors with np.stack."
+            )
+        contents[key] = snapshot(member)
+    return rebuild(value, contents)
 
 
 def as_array(value: Any) -> Any:

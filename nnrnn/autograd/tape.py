@@ -3,6 +3,9 @@
 Every op leaves a `Node` that knows its inputs and how to turn the gradient of its results into
 the gradient of those inputs. Nodes are numbered as they are made, so visiting them from the
 highest number down reaches each one only after everything that used its results.
+
+The tape is no list: it is the nodes that can be reached from a tensor through their `inputs`. On a
+first reading of `walk`, pass over `sparse`, `vetted`, `by_row` and the guard against NaN.
 """
 
 from __future__ import annotations

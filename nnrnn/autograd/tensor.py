@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from . import hooks
-from .gradients import Array, StandIn, conjugated as conjugated, is_complex, is_concrete, own
+from .gradients import Array, StandIn, conjugated, is_complex, is_concrete, own
 from .modes import grad_enabled, in_place_of_writing, replaying
 from .tape import Node, free, history, walk
 from .trees import map_leaves, named_leaves

@@ -29,7 +29,7 @@ def members(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, dict):
         return value.items()
     # Here and below, a slice is read, since a layer's state refuses to be iterated.
-    return enumerate(value[:]) if isinstance(value, list | tuple) else ()
+    return enumerate(value[:]) if isinstance(value, CONTAINERS) else ()
 
 
 def rebuild(value: Any, contents: dict[Any, Any]) -> Any:
@@ -88,7 +88,7 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 def _keys(tree: Any) -> Hashable:
     if isinstance(tree, dict):
         return frozenset(tree)
-    return len(tree) if isinstance(tree, tuple | list) else "none" if tree is None else "leaf"
+    return len(tree) if isinstance(tree, CONTAINERS) else "none" if tree is None else "leaf"
 
 
 def unflatten(like: Any, values: Iterable[Any]) -> Any:

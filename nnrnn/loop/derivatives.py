@@ -76,12 +76,10 @@ class Derivatives:
 
     def derived(self, call: Callable[[Inputs], Arrays], *details: Hashable) -> Step:
         """A step whose values `call` computes from the loop's step. `details` tell it apart."""
-        step = (
-            self.loop.step
-        )  # a record shows nothing of how tensors pass through a hand-written one
-        is_known = step.key is not None or (
-            self.found and self.found.calls and not step.has_backward
-        )
+        # A record shows nothing of how tensors pass through a backward pass by hand.
+        step = self.loop.step
+        is_recorded = self.found and self.found.calls and not step.has_backward
+        is_known = step.key is not None or is_recorded
         return Step(
             step.name,
             bind=lambda weights: weights,

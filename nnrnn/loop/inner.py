@@ -22,8 +22,8 @@ from .traced.inner import prepared
 
 def is_inner(inputs: Inputs, flags: Flags) -> bool:
     """Whether any of a loop's arguments is a tracer of a step, as opposed to one of `jit`."""
-    values = [*inputs.flat(), *flags[2:]]
-    return any(isinstance(data_of(value), Tracer) for value in values) and not jit_trace.get()
+    kinds = set(map(type, map(data_of, [*inputs.flat(), *flags[2:]])))
+    return any(issubclass(kind, Tracer) for kind in kinds) and not jit_trace.get()
 
 
 def run_inner(

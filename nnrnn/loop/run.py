@@ -65,7 +65,7 @@ def run_loop(
     Returns the outputs and the final state, as tensors. If a backward pass is unlikely, pass
     `saves=False`: the loop then saves nothing, and runs again if one does follow.
     """
-    if is_inner(inputs, flags):
+    if is_inner(inputs, flags):  # a detour, for a loop inside a step that is being traced
         return run_inner(step, inputs, flags)
     values = inputs.flat()
     sources = [value if needs_grad(value) else None for value in values]
@@ -73,7 +73,8 @@ def run_loop(
     wanted = inputs.like(needed) if any(needed) else None
     read = data_of if not wanted else snapshot_on_threads if options.compiled else snapshot
     loop = Loop(step, inputs.like(map(read, values)), flags, wanted if saves else None)
-    loop, found = checked(loop, quiet=not options.compiled)
+    # A new step is tried once on stand-ins, so a debugger's first stop in it shows no numbers.
+    loop, known = checked(loop, quiet=not options.compiled)
 
     dtypes = [result.dtype for result in loop.results[: len(inputs.state)]]
     if dtypes != [part.dtype for part in loop.inputs.state]:  # the step makes it complex, say
@@ -81,11 +82,14 @@ def run_loop(
 
     def derivatives(results: Sequence[Array] = ()) -> Derivatives:
         again = partial(run_loop, options=options._replace(engine=None))
-        return Derivatives(loop._replace(wanted=wanted), found, again, results)
+        return Derivatives(loop._replace(wanted=wanted), known, again, results)
 
-    if wanted and innermost(values) is not None:
+    if wanted and innermost(values) is not None:  # a detour, for forward mode
         return derivatives().with_tangents(inputs)
-    results, backward = (options.engine or _engine_for(loop, found, options))(loop)
+
+    engine = options.engine or _engine_for(loop, known, options)  # by default, `on_numpy`
+    results, backward = engine(loop)
+
     if wanted and not saves:
         backward = derivatives(results).backward
     elif wanted and options.recompute and not (options.compiled or jit_trace.get()):
@@ -102,13 +106,13 @@ def run_loop(
     return tensors[:count], tensors[count:]
 
 
-def _engine_for(loop: Loop, found: Checked, options: Options) -> Engine:
+def _engine_for(loop: Loop, known: Checked, options: Options) -> Engine:
     if trace := jit_trace.get():
-        choose = partial(_engine_for, found=found, options=options._replace(compiled=True))
+        choose = partial(_engine_for, known=known, options=options._replace(compiled=True))
         return trace.engine(loop, choose)  # type: ignore[no-any-return]
     engine: Engine = on_numpy
     if (options.compiled or always_compiled.get()) and not is_complex_step(loop):
-        engine = found.compiled(loop)
+        engine = known.compiled(loop)
         if loop.wanted and by_row.get() and options.recompute is None and not engine.has_loops:
             return partial(engine, by_row=True)
     elif loop.inputs.context and loop.flags.mask is not None:
@@ -121,16 +125,18 @@ def _engine_for(loop: Loop, found: Checked, options: Options) -> Engine:
 def on_numpy(loop: Loop, rule: Rule | None = None) -> tuple[Arrays, Backward]:
     """The NumPy engine: set up the arrays that bptt.py fills, and run it on the step's `rule`."""
     inputs, flags, y = loop.inputs, loop.flags, loop.zero_outputs()
+    # `step` is the cell's own, wrapped for any mask, reset or truncation. Those are its `streams`.
     step, streams = steered(rule or rule_of(loop), flags)
     step = partial(step, context=inputs.context + inputs.start)
     with single_threaded():
         x, project_backward = projected(loop)  # x @ weight_ih.T needs no loop
-        state, saved = bptt.forward(step, flags.length, x + streams, inputs.state, loop.by_value(y))
+        collected = loop.one_per_value(y)
+        state, saved = bptt.forward(step, flags.length, (*x, *streams), inputs.state, collected)
     count, results = len(y), _without_padding(y, flags.mask) + tuple(map(np.array, state))
 
     def backward(*upstream: Array) -> list[Array]:
-        dy, dstate = loop.by_value(_without_padding(upstream[:count], flags.mask)), upstream[count:]
-        dx = _zero_gradients(loop, x)
+        dy = loop.one_per_value(_without_padding(upstream[:count], flags.mask))
+        dstate, dx = upstream[count:], _zero_gradients(loop, x)
         with single_threaded():
             dstate, shares = bptt.backward(_made_safe(saved, loop.step), dy, dstate, dx)
             grads = gradients_of(inputs, dx, dstate, shares or _zero_shares(inputs))

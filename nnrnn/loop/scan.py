@@ -86,7 +86,7 @@ def scan(
             "xs is a list of arrays. For several inputs, pass a tuple. For the sequences of one "
             "batch, pass np.stack(xs), or nnrnn.pad(xs) and their lengths."
         )
-    if xs is not None and arguments.per_step_shape.get():
+    if xs is not None and arguments.in_per_step_function.get():
         raise arguments.hidden_recurrence("scan")
     if not arguments.flag("batched", batched):
         weights, context, xs, state, reset_to, lengths, mask, reset = as_batch(

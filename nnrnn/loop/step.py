@@ -132,7 +132,7 @@ class Loop(NamedTuple):
         """Which of the step's values are collected over time."""
         return self.step.outputs or range(len(self.inputs.state), len(self.results))
 
-    def by_value(self, outputs: Iterable[Any]) -> Arrays:
+    def one_per_value(self, outputs: Iterable[Any]) -> Arrays:
         """One entry for each of the step's values: its output, or None if it is not collected."""
         found = dict(zip(self.outputs, outputs, strict=True))
         return tuple(map(found.get, range(len(self.results))))
@@ -170,13 +170,8 @@ def on_tape(
 
 def rule_of(loop: Loop, tape: Callable[..., Any] = on_tape) -> Rule:
     """The step's rule on the loop's weights, with a backward pass if a gradient is wanted."""
-    step = loop.step
-    if (
-        loop.wanted
-        and step.has_backward
-        and step.key
-        and len(loop.results) == len(loop.inputs.state)
-    ):
+    step, only_state = loop.step, len(loop.results) == len(loop.inputs.state)
+    if loop.wanted and step.has_backward and step.key and only_state:
         return partial(step.rule, step.bind(loop.inputs.weights))  # a built-in cell needs no help
     return _completed(loop, tape)
 
@@ -189,9 +184,8 @@ def _completed(loop: Loop, tape: Callable[..., Any]) -> Rule:
     step, weights, wanted = loop.step, loop.inputs.weights, loop.wanted
     parts, dtypes = len(loop.inputs.state), [result.dtype for result in loop.results]
     model = step.bind(weights) if wanted is None or step.has_backward else None
-    if (
-        wanted is not None
-    ):  # the step before needs the old state's gradient, and `project` that of x
+    if wanted is not None:
+        # The step before needs the old state's gradient, and `project` needs that of x.
         x = (True, *wanted.x[1:]) if step.project else wanted.x
         state = tuple([part.dtype.kind in "fc" for part in loop.inputs.state])
         wanted = Inputs(x, state, wanted.context, (), wanted.weights)
@@ -219,9 +213,7 @@ def _completed(loop: Loop, tape: Callable[..., Any]) -> Rule:
     return rule
 
 
-def projected(
-    loop: Loop, tape: Callable[..., Any] = on_tape
-) -> tuple[Arrays, Callable[[Inputs], Inputs]]:
+def projected(loop: Loop) -> tuple[Arrays, Callable[[Inputs], Inputs]]:
     """The loop's `x` after `step.project`, which runs once, on the real steps of all rows.
 
     The backward pass takes the loop's gradients, and carries them on to `x` as it was given.
@@ -241,11 +233,14 @@ def projected(
     if loop.wanted is None:
         rows = data_of(project(step.bind(weights), as_rows(x[0])))
         return (as_steps(rows), *x[1:]), lambda grads: grads
-    (rows,), by_tape = tape(
-        lambda given: (project(step.bind(given.weights), given.x[0]),),
-        Inputs((as_rows(x[0]),), (), (), (), weights),
-        Inputs(loop.wanted.x[:1], (), (), (), loop.wanted.weights),
-    )
+
+    def on_tensors(given: Inputs) -> Arrays:
+        return (project(step.bind(given.weights), given.x[0]),)
+
+    # `project` has no backward pass by hand, so it runs on a small tape of its own.
+    given = Inputs(x=(as_rows(x[0]),), state=(), context=(), start=(), weights=weights)
+    wanted = given._replace(x=loop.wanted.x[:1], weights=loop.wanted.weights)
+    (rows,), by_tape = on_tape(on_tensors, given, wanted)
 
     def backward(grads: Inputs) -> Inputs:
         if grads.x[0] is None:

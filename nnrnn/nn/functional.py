@@ -61,7 +61,7 @@ def functional_call(
         )
     if any(id(value) in names for value in leaves((args, kwargs))):  # an argument keeps its values
         args, kwargs = map_tensors(lambda t: _stand_in("an argument", t, t), (args, kwargs))
-    token = replaced.set({**replaced.get(), **names})
+    token = replaced.set({**(replaced.get() or {}), **names})
     try:
         return twin(*args, **kwargs)
     finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import MappingProxyType, MethodType
+from types import MethodType
 from typing import Any, Self
 
 import numpy as np
@@ -20,9 +20,10 @@ from ..autograd.trees import Branch, walk
 _private_modes: ContextVar[dict[int, bool] | None] = ContextVar("private_modes", default=None)
 
 #: Inside `functional_call`: the names of the parameters that it has replaced, by their id.
-replaced: ContextVar[Mapping[int, str]] = ContextVar("replaced", default=MappingProxyType({}))
+replaced: ContextVar[Mapping[int, str] | None] = ContextVar("replaced", default=None)
 
-_values: Any = vars(Tensor)["data"]  # the slot that holds a tensor's array
+_slot: Any = vars(Tensor)["data"]  # which holds a tensor's array
+_get_values, _set_values = _slot.__get__, _slot.__set__
 
 
 class Parameter(Tensor):
@@ -57,17 +58,17 @@ class Parameter(Tensor):
     @property
     def data(self) -> Array:
         """The values. A module that was given others in their place must not read these."""
-        if id(self) in replaced.get():
+        if (names := replaced.get()) and id(self) in names:
             raise ValueError(
-                f"the module reads {replaced.get()[id(self)]} through a function or a global "
+                f"the module reads {names[id(self)]} through a function or a global "
                 "variable, where functional_call cannot replace it. Make that function a method, "
                 "or a module."
             )
-        return _values.__get__(self)
+        return _get_values(self)
 
     @data.setter
     def data(self, values: Array) -> None:
-        _values.__set__(self, values)
+        _set_values(self, values)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return *super().__reduce__(), vars(self)

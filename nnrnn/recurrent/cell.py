@@ -105,6 +105,8 @@ class Cell(Module):
     def step(self, x: Array, state: tuple[Array, ...], *_: Any, **more: Any) -> tuple[Any, Any]:
         """Return `(new state, Saved(...))`, with the state as a tuple.
 
+        Inside a layer, `self` is a copy of the cell that has plain arrays as its parameters.
+
         Args:
             x: One step's projected input.
             state: The old state's parts, which also have their names, as in `state.h`.
@@ -145,7 +147,7 @@ class Cell(Module):
             **context: Further values for `step`, by name.
         """
         x = arguments.numbers("x", x)
-        if arguments.per_step_shape.get():
+        if arguments.in_per_step_function.get():
             raise arguments.hidden_recurrence(type(self).__name__)
         is_native = self.compiled and (isinstance(data_of(x), np.ndarray) or jit_trace.get())
         if is_native and not grad_enabled.get() and x.shape[1:] == (self.input_size,):
@@ -187,9 +189,8 @@ def _input_dtype(cell: Cell, x: Array, dtype: np.dtype) -> np.dtype:
 
 def _dtype_of(weights: Iterable[Array], default: np.dtype) -> np.dtype:
     """The dtype of the first real parameter or, failing that, of any other float weight."""
-    floats = [weight for weight in weights if weight.dtype.kind in "fc"]
-    floats.sort(key=lambda weight: (not isinstance(weight, Parameter), weight.dtype.kind == "c"))
-    return floats[0].dtype if floats else default
+    floats = [(isinstance(w, Parameter), d) for w in weights if (d := w.dtype).kind in "fc"]
+    return max(floats, key=lambda f: (f[0], f[1].kind == "f"), default=(False, default))[1]
 
 
 def starting_state(cell: Cell, starter: Any, state: Any, batch: int, dtype: np.dtype) -> list[Any]:

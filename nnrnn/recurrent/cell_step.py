@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..authorship import is_ours
-from ..autograd import Array, Tensor
+from ..autograd import Array, Tensor, data_of
 from ..autograd.gradients import unbroadcast
 from ..autograd.trees import Branch, bind, leaves, members, structure, unflatten, walk
 from ..loop.in_place import copies
@@ -18,6 +18,8 @@ from ..nn import Parameter
 from ..trace import CellRuleError
 from ..trace.tracer import Tracer
 from .state import State
+
+_PLAIN = {int, float, bool, str, type(None)}
 
 
 class CellStep:
@@ -69,7 +71,7 @@ class CellStep:
         shares = [*_gradients_like(self.context, named)] if self.context else []
         for name, weight in self.weights.items():
             grad = named.get(name)
-            shares.append(grad if grad is None else unbroadcast(grad, weight, name))
+            shares.append(grad if grad is None else unbroadcast(grad, data_of(weight), name))
         return tuple(shares)
 
     def as_step(self) -> Step:
@@ -156,19 +158,20 @@ def weights_of(cell: Any) -> dict[str, Any]:
 
     Inside another cell's step, its parameters have become tracers, or tensors on that step's tape.
     """
-    found = {
-        name: value
-        for name, value in walk(cell)
-        if isinstance(value, Parameter | np.ndarray | Tracer)
-        or (isinstance(value, Tensor) and value.immutable)
-    }
-    return {name: value for name, value in found.items() if value.dtype.kind in "fc"}
+    return {name: value for name, value in walk(cell) if _is_weight(value)}
+
+
+def _is_weight(value: Any) -> bool:
+    is_array = isinstance(value, (Parameter, np.ndarray, Tracer))
+    return (
+        is_array or (isinstance(value, Tensor) and value.immutable)
+    ) and value.dtype.kind in "fc"
 
 
 def _settings_of(value: Any) -> Any:
     """The classes, methods and plain settings of a built-in cell, or None for any other cell."""
     kind: Any = type(value)
-    if kind in (int, float, bool, str, type(None)):
+    if kind in _PLAIN:
         return kind, value
     if kind is Parameter:
         return kind

@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import arguments
 from ..autograd import Array, Tensor, data_of, where
+from ..autograd.ops.shapes import unmask
 from ..autograd.trees import leaves, map_leaves, members
 from ..loop.controls import Controls
 from ..nn import Module
@@ -54,13 +55,16 @@ class Steps(Controls):
             return x
         return map_leaves(lambda part: _filled(part, mask, 0), x)
 
-    def each(self, function: Callable[[Array], Any], x: Array) -> Any:
+    def each(self, function: Callable[[Array], Any], x: Array, skip: bool = False) -> Any:
         """Apply a per-step `function` to `x`, and zero the padding of the result.
 
         In place of the padding, the function gets copies of a real step. Zeros would not do: their
-        log would put NaN in its gradient.
+        log would put NaN in its gradient. With `skip`, it may get the real steps alone, as rows.
         """
-        if (mask := self.mask) is not None:
+        mask = self.mask
+        if skip and type(mask) is type(data_of(x)) is np.ndarray:
+            return unmask(function(x[mask]), mask)
+        if mask is not None:
             x = _filled(x, mask, _real_step(data_of(x), mask))
         return self.zero_padding(per_step(function, x))
 
@@ -203,14 +207,14 @@ def _filled(x: Array, mask: Array, padding: Any) -> Array:
 
 def per_step(function: Callable[..., Any], *inputs: Array) -> Any:
     """Call a function that should treat each step on its own, on `(batch, time, ...)` inputs."""
-    token = arguments.per_step_shape.set(inputs[0].shape[:2])
+    token = arguments.in_per_step_function.set(True)
     try:
         return function(*inputs)
     finally:
-        arguments.per_step_shape.reset(token)
+        arguments.in_per_step_function.reset(token)
 
 
 def refuse_hidden_state(layer: Layer, state: Any) -> None:
     """Refuse a layer with a state inside a per-step function, whichever axis it ran along."""
-    if arguments.per_step_shape.get() and leaves(state):
+    if arguments.in_per_step_function.get() and leaves(state):
         raise arguments.hidden_recurrence(type(layer).__name__)

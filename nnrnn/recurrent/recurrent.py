@@ -101,8 +101,9 @@ class Recurrent(Layer):
         if context:
             context = {name: context[name] for name in cell.context_names if name in context}
         has_own_start = self.initial_state or type(self).init_hidden is not Recurrent.init_hidden
-        flags, starter = steps.flags(shape[0], shape[1]), self if has_own_start else cell
-        names = tuple(dict.fromkeys(self.outputs or [*cell.state_sizes][:1]))
+        starter = self if has_own_start else cell  # whose `init_hidden` gives the first state
+        flags = steps.flags(batch=shape[0], length=shape[1])
+        names = tuple(dict.fromkeys(self.outputs or [*cell.state_sizes][:1]))  # by default, ("h",)
         step, inputs = as_loop(cell, x, state, flags, starter, names, context)
         watch = watcher.get()
         options = Options(cell.compiled, self.recompute, watch and watch(self, step))

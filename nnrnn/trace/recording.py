@@ -20,7 +20,7 @@ from ..autograd.modes import grad_enabled, in_place_of_writing
 from ..autograd.numpy_api.names import written_by
 from ..autograd.tensor import wrap
 from ..autograd.transforms.guard import Upstream
-from ..autograd.trees import map_leaves
+from ..autograd.trees import CONTAINERS, map_leaves
 from .errors import OVERWRITING, broken, reads_overwritten, unsupported
 from .tracer import Tracer, write, writes_in_place
 
@@ -159,7 +159,8 @@ _run: ContextVar[Run] = ContextVar("run")
 
 def record(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Report a call to the current run, and return a stand-in for its result."""
-    names = tuple(map(_name_of, (*args, kwargs) if kwargs else args))
+    given = (*args, kwargs) if kwargs else args
+    names = tuple([a.number if type(a) in _STAND_INS else _name_of(a) for a in given])
     if None in names:  # a real tensor takes the call, and then makes it again on its data
         return NotImplemented
     if (run := _run.get(None)) is None:
@@ -203,7 +204,7 @@ def _name_of(value: Any) -> Any:
     It is None for a real tensor, and for what contains one.
     """
     kind: Any = type(value)
-    if kind is Recorded or kind is RecordedTensor:
+    if kind in _STAND_INS:
         return value.number
     if kind is float:
         return value.hex()  # which tells -0.0 from 0.0
@@ -213,11 +214,11 @@ def _name_of(value: Any) -> Any:
         array = np.asarray(value)
         if array.dtype.kind in "biufc":
             return kind, Contents(array.shape, array.dtype, array.tobytes())
-    if isinstance(value, Tensor | Upstream):
+    if isinstance(value, (Tensor, Upstream)):
         return None
     if kind is slice:
         members: Any = value.start, value.stop, value.step
-    elif isinstance(value, tuple | list | dict):
+    elif isinstance(value, CONTAINERS):
         members = value.items() if isinstance(value, dict) else value
     else:
         unsupported(f"a {kind.__name__} among the arguments of a NumPy call")
@@ -315,6 +316,9 @@ class RecordedTensor(Tensor):
         if function in Tracer.UNTRACED:
             return function(*map_leaves(data_of, args), **kwargs)
         return self.call(function, args, kwargs)
+
+
+_STAND_INS = {Recorded, RecordedTensor}
 
 
 def _unless_taped(value: Any) -> Any:

@@ -33,9 +33,8 @@ def matmul(a: Array, b: Array, *, wanted: Sequence[bool] = (True, True)) -> Resu
 
 def _times_one_matrix(a: Array, b: Array, wanted: Sequence[bool]) -> ResultAndBackward:
     """All rows of `a` are folded into one matrix. A vector `b` is a matrix of one column."""
-    rows, backward_of_rows = matmul.rule(
-        as_rows(a), b if b.ndim == 2 else b[:, None], wanted=wanted
-    )
+    matrix = b if b.ndim == 2 else b[:, None]
+    rows, backward_of_rows = matmul.rule(as_rows(a), matrix, wanted=wanted)
 
     def backward(dy: Array) -> tuple[Array, Array]:
         da, db = backward_of_rows(dy.reshape(rows.shape))

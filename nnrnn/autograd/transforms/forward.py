@@ -203,7 +203,7 @@ class Level:
 
 def innermost(values: Iterable[Any]) -> Level | None:
     """The newest level at which any of `values` has a tangent."""
-    tensors = [value for value in values if needs_grad(value)]
+    tensors = [value for value in values if needs_grad(value)] if levels else []
     return next((lv for lv in levels[::-1] if any(t in lv.duals for t in tensors)), None)
 
 

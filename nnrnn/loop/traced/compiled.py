@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from .silence import Silence
 from .sweeps import floats_among, trace_sweeps
 
 _WORTH_THREADS = 1 << 19  # elements; an input this large is copied on all threads
+_can_compile = cache(compiler.available)
 
 
 class CompiledEngine:
@@ -200,12 +201,7 @@ def _joined(real: Array, imaginary: Array) -> Array:
 def snapshot_on_threads(value: Any) -> Array:
     """`snapshot`, with all threads at work on a large array."""
     array = data_of(value)
-    is_large = type(array) is np.ndarray and array.size >= _WORTH_THREADS
-    if (
-        is_large
-        and array.dtype.char in "fd"
-        and not (isinstance(value, Tensor) and value.immutable)
-    ):
-        compiler.require()
-        return compiler.copy(array)
-    return snapshot(value)
+    if type(array) is not np.ndarray or (isinstance(value, Tensor) and value.immutable):
+        return snapshot(value)
+    is_large = array.size >= _WORTH_THREADS and array.dtype.char in "fd"
+    return compiler.copy(array) if is_large and _can_compile() else array.copy("K")

@@ -54,7 +54,7 @@ def trace_sweeps(loop: Loop, tracing: Tracing) -> tuple[TracedStep, list[bool]]:
     dy, dstate = tuple(map(gradient_of, y)), tuple(map(gradient_of, state))
     if loop.step.has_backward and guarding.get():
         step_backward = with_guard(step_backward, concrete=False)
-    grads = gradients_of(now, *step_backward(add(dstate, loop.by_value(dy))))
+    grads = gradients_of(now, *step_backward(add(dstate, loop.one_per_value(dy))))
     dx = tuple(g if g is None else read(g, a) for g, a in zip(grads.x, x, strict=True))
     grads = project_backward(grads._replace(x=dx))
     wanted = loop.wanted._replace(state=tuple(part.dtype.kind in "fc" for part in state))
