@@ -8,7 +8,8 @@ from numba.core import cgutils
 
 from .. import layout as at
 from ..lower.scalars import Scalar
-from ..plan.narrow_loop import NarrowLoop, Tiled
+from ..plan.narrow_loop import NarrowLoop, Tiled, side_by_side
+from . import target
 from .gemm import transposed
 from .operations import Operations
 from .vector import (
@@ -19,6 +20,7 @@ from .vector import (
     prefetch,
     read_at,
     read_some,
+    shuffle,
     write_at,
     write_some,
 )
@@ -232,9 +234,29 @@ class NarrowKernel:
         return sums
 
     def _lines(self, changing: bool) -> None:
-        for position, line in enumerate(self.code.lines):
-            if self.changes[position] == changing:
-                self.values[position] = self._line(line)
+        lines = self.code.lines
+        positions = [p for p in range(len(lines)) if self.changes[p] == changing]
+        width = target.host().vector_bytes // self.code.itemsize(self.code.real)
+        for group in side_by_side(lines, positions, width if self.code.lanes == 1 else 1):
+            if len(group) == 1:
+                self.values[group[0]] = self._line(lines[group[0]])
+            else:
+                self._together(group)
+
+    def _together(self, group: list[int]) -> None:
+        """A single row leaves lanes free, so each of these lines of one function takes one."""
+        builder, lines = self.builder, [self.code.lines[position] for position in group]
+        count, op, dtype = 1 << (len(lines) - 1).bit_length(), lines[0].op, lines[0].dtype
+        ops, args = Operations(builder, self.code.real, count), []
+        for column in zip(*(line.args for line in lines), strict=True):
+            vector = ops.number(1, dtype)
+            for lane, arg in enumerate(column):
+                number = builder.extract_element(self.values[arg], I32(0))
+                vector = builder.insert_element(vector, number, I32(lane))
+            args.append(vector)
+        result = ops.apply(op, dtype, dtype, *args)
+        for lane, position in enumerate(group):
+            self.values[position] = shuffle(builder, result, result, [lane])
 
     def _line(self, line: Scalar) -> Any:
         builder, code, ops = self.builder, self.code, self.ops

@@ -155,10 +155,25 @@ def write_some(builder: Any, address: Any, count: Any, value: Any) -> None:
     pointer = builder.inttoptr(address, value.type.as_pointer())
 
     def partial(mask: Any) -> None:
+        if not target.host().has("avx512f"):
+            _write_in_pieces(builder, address, count, value)
+            return
         name = f"llvm.masked.store.{suffix(value.type)}.p0"
         call_llvm(builder, name, ir.VoidType(), value, pointer, I32(1), mask)
 
     _masked(builder, value.type, count, lambda: write_at(builder, address, value), partial)
+
+
+def _write_in_pieces(builder: Any, address: Any, count: Any, value: Any) -> None:
+    """One plain store for each binary digit of `count`. A masked store is slow without AVX-512."""
+    count = builder.select(builder.icmp_signed(">", count, I64(0)), count, I64(0))
+    while size := value.type.count // 2:
+        low, high = (shuffle(builder, value, value, [*range(k, k + size)]) for k in (0, size))
+        written = builder.and_(count, I64(size))
+        with builder.if_then(is_written := builder.icmp_signed("!=", written, I64(0))):
+            write_at(builder, address, low)
+        value = builder.select(is_written, high, low)
+        address = offset(builder, address, written, size_of(value.type))
 
 
 def _address(builder: Any, kind: Any, operand: Any, row: Any, column: Any) -> Any:

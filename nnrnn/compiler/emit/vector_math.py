@@ -87,11 +87,13 @@ class Lanes:
         return self.new(self.builder.bitcast(result, kind))
 
     def polynomial(self, coefficients: list[float]) -> Lanes:
-        """Horner's rule, with the constant term first."""
-        result = self.lift(coefficients[-1])
-        for coefficient in reversed(coefficients[:-1]):
-            result = result * self + coefficient
-        return result
+        """Estrin's scheme, with the constant term first. Its chain is shorter than Horner's."""
+        terms, power = list(map(self.lift, coefficients)), self
+        while len(terms) > 1:
+            pairs = zip(terms[::2], terms[1::2], strict=False)
+            terms = [low + high * power for low, high in pairs] + terms[len(terms) // 2 * 2 :]
+            power = power * power
+        return terms[0]
 
 
 #: The element-wise functions of floats, by the name of their node in the graph.

@@ -6,6 +6,8 @@ _INSTRUCTIONS = {
     **{"sin": 30, "cos": 30, "power": 80, "maximum": 3, "minimum": 3},
     **{"fmod": 200, "truncated_divide": 200, "lookup": 60, "scatter": 100},
 }
+#: The functions of floats that cost more than moving their arguments into one vector.
+COSTLY = {"divide", "sqrt", "exp", "expm1", "tanh", "log", "log1p", "sin", "cos", "power"}
 CYCLES_FOR_AN_INSTRUCTION = 0.5
 #: Below this many cycles for each, another thread does not pay.
 CYCLES_FOR_A_THREAD = 100_000
@@ -21,5 +23,7 @@ def narrow_step(instructions: int, moved: int, lanes: int) -> float:
     """The cycles for one step of a block of rows, of which `moved` elements each are transposed.
 
     An instruction costs more in a long kernel, whose code and values overflow the fastest caches.
+    It costs less for a single row, whose costly functions share the lanes.
     """
+    instructions = instructions * 3 // 4 if lanes == 1 else instructions
     return 20 + instructions * (0.4 + instructions / 25_000) + moved * (0.5 + lanes / 4)

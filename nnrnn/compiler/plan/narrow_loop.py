@@ -8,7 +8,7 @@ computes each step again from it. Inputs and outputs pass, a chunk of steps at a
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ from ...trace import Sweep, TracedStep
 from ...trace.graph import Node
 from ...trace.unbatched import totals_in
 from ..layout import LINE, round_up, stored_as
+from ..lower.costs import COSTLY
 from ..lower.scalars import BOOL, Scalar, Scalars, is_smooth
 
 _TILE_BYTES = 24_000  # all tiles of a chunk should stay in the fastest cache
@@ -84,6 +85,24 @@ class NarrowLoop(NamedTuple):
         """The same for the saved values of one step of one block."""
         sizes = [self.lanes * self.itemsize(dtype) for dtype in self.saved_types]
         return np.cumsum([0, *sizes]).tolist()  # type: ignore[no-any-return]
+
+
+def side_by_side(lines: Sequence[Scalar], positions: list[int], most: int) -> Iterator[list[int]]:
+    """These lines in a valid order, in groups of costly functions that do not wait for each other.
+
+    A line's level counts the costly functions in the longest chain that ends with it.
+    """
+    levels: dict[int, int] = {}
+    groups: dict[tuple[int, bool, str, str], list[int]] = {}
+    for position in positions:
+        op, dtype, args, _ = lines[position]
+        is_costly = most > 1 and op in COSTLY
+        levels[position] = level = is_costly + max([levels.get(arg, 0) for arg in args], default=0)
+        key = (level, False, op, dtype) if is_costly else (level, True, "", "")
+        groups.setdefault(key, []).append(position)
+    for (_, is_cheap, _, _), group in sorted(groups.items()):
+        size = 1 if is_cheap else most
+        yield from (group[start : start + size] for start in range(0, len(group), size))
 
 
 class NarrowPlan:

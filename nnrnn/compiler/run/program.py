@@ -187,7 +187,7 @@ class Program:
             weights = inputs[len(inputs) - len(self.weight_shapes) :]
             sums = results[self._first_sum :]
             results[self._first_sum :] = totals = self._finish_totals(*weights, *sums)
-            found_nan = found_nan or any(map(has_nan, compress(totals, self._is_computed)))
+            found_nan = found_nan or any(map(_has_nan, compress(totals, self._is_computed)))
         return results if found_nan else Vetted(results)
 
 
@@ -249,6 +249,10 @@ def _finisher(totals: Sequence[Unbatched], weights: Sequence[Unbatched]) -> Any:
         return results
 
     return finish
+
+
+def _has_nan(grad: Any) -> bool:
+    return bool(math.isnan(grad) if grad.ndim == 0 and grad.dtype.kind == "f" else has_nan(grad))
 
 
 def _size_unrolled(sweep: Sweep) -> int:
