@@ -59,7 +59,7 @@ def read_only(array: Array) -> Array:
     """A view of `array` that refuses writes. A NumPy scalar becomes an array with no axes."""
     if isinstance(array, (np.ndarray, np.generic)):
         array = np.asarray(array).view()
-        array.setflags(False)  # not writable
+        array.setflags(write=False)
     return array
 
 

@@ -8,15 +8,13 @@ from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
-import numpy as np
-
 from ..autograd import Array, Backward, Tensor, data_of, needs_grad
-from ..autograd.gradients import StandIn, is_concrete
+from ..autograd.gradients import StandIn
 from ..autograd.modes import complex_step, grad_mode, jit_trace, switched
-from ..autograd.operation import as_array, attach
+from ..autograd.operation import attach
 from ..autograd.transforms import forward
 from ..autograd.transforms.higher_order import agree, gradients
-from ..autograd.trees import CONTAINERS, leaves, members, rebuild
+from ..autograd.trees import leaves
 from ..loop.by_row import by_row
 from ..loop.run import always_compiled
 from ..recurrent.recurrent import watcher
@@ -34,8 +32,8 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
 
     The function runs in Python once for each form, shape and dtype of its arguments. Later calls
     repeat what it did then, on these values as they are now: the arrays, tensors and floats among
-    the arguments, the data of any tensor that it reads, the mode of any module, and the library's
-    random numbers. Anything else that it reads from outside stays as it was.
+    the arguments, the data of any tensor that it reads, the mode and dropout rate of any module,
+    and the library's random numbers. Anything else that it reads from outside stays as it was.
 
     Args:
         function: A function or a module. It may not branch on an array, or write into one.
@@ -100,12 +98,8 @@ class _Jitted:
             return self._function(*args, **kwargs)
 
     def _trace(self, args: Any, kwargs: dict[str, Any], draws: list[Any]) -> Any:
-        given = leaves((args, kwargs))
-        if any(isinstance(data_of(value), StandIn) for value in given):  # inside a step
-            return self._plain(args, kwargs, draws)
-        plain = _with_plain_arrays((args, kwargs))
-        if list(map(id, leaves(plain))) != list(map(id, given)):
-            return self(*plain[0], **plain[1])
+        if any(isinstance(data_of(value), StandIn) for value in leaves((args, kwargs))):
+            return self._plain(args, kwargs, draws)  # inside a step
         try:
             program = traced(self._function, args, kwargs, draws, self._is_guarded)
             result = program(self, args, kwargs, draws)
@@ -163,12 +157,3 @@ def _agree(tensors: Sequence[Tensor], arrays: Sequence[Array]) -> bool:
     if [tensor.shape for tensor in tensors] != [array.shape for array in arrays]:
         return False
     return all(map(agree, tensors, arrays))
-
-
-def _with_plain_arrays(tree: Any) -> Any:
-    """`tree` with an ndarray for each list of numbers, data frame or other library's array."""
-    if type(tree) is list and tree and all(np.isscalar(a) and is_concrete(a) for a in leaves(tree)):
-        return np.asarray(tree)
-    if isinstance(tree, CONTAINERS):
-        return rebuild(tree, {key: _with_plain_arrays(member) for key, member in members(tree)})
-    return as_array(tree)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
@@ -14,14 +15,14 @@ from ..autograd.modes import grad_enabled, jit_trace, switched
 from ..autograd.operation import snapshot
 from ..autograd.tensor import wrap
 from ..autograd.transforms.higher_order import gradients, variable
-from ..autograd.trees import CONTAINERS, map_leaves, members, rebuild
+from ..autograd.trees import CONTAINERS, leaves, map_leaves, members, rebuild
 from ..loop.traced.checks import shared_generators
 from ..seeding import using
 from ..trace import CellRuleError, CompileError
 from .draws import Logging
 from .source import Code, Source, needed, numbers_in
 from .tape import TapeTrace
-from .trace import Name, Traced, refuse, watching
+from .trace import Listed, Name, Traced, refuse, watching
 from .watch import hooks_in_place
 
 #: Takes the `_Jitted`, a call's arguments and keywords, and a list for its random numbers.
@@ -87,9 +88,15 @@ class _Writer:
             tensor = variable(tracer) if value.requires_grad else wrap(tracer)
             self._tensor(tensor, tracer, name)
             return tensor, Code(name)
+        is_plain = type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic)
+        if hasattr(type(value), "__array__") and not is_plain:
+            refuse(f"takes a {type(value).__name__}, which is no plain array. Use np.asarray on it")
         if is_concrete(value) and not isinstance(value, int):
             tracer = self._array(trace.new(value), name)
             return tracer, tracer.name
+        if (array := _listed_numbers(value)) is not None:
+            tracer = Listed(trace, trace.new(array).name, array)
+            return self._array(tracer, f"{constant(_listed_numbers)}({name})"), tracer.name
         if not isinstance(value, CONTAINERS):
             if not (callable(value) or value is None or _is_a_value(value)):
                 refuse(f"takes a {type(value).__name__}, which could change unseen between calls")
@@ -138,6 +145,10 @@ class _Writer:
                 self.grads = map_leaves(trace.name_of, grads)
         for module, mode in trace.modes.values():
             self._require(f"{self.source.constant(module)}.training is {mode}")
+            for key, rate in vars(module).items():
+                if type(rate) is float and not math.isnan(rate):
+                    owner, name, value = map(self.source.constant, (vars(module), key, rate))
+                    self._require(f"{owner}.get({name}) == {value}")
         self.source.lines.append(f"v{self.generator.draws.name.number} = draws")
 
     def _result(self, value: Any) -> Any:
@@ -175,6 +186,13 @@ class _Writer:
             source.lines.append(f"tensors = owner.as_node({arguments})")
         source.lines.append(f"return {source.spelled(self.result)}")
         return source.function("owner, args, kwargs, draws")  # type: ignore[no-any-return]
+
+
+def _listed_numbers(value: Any) -> np.ndarray | None:
+    """A list of numbers, such as `lengths`, as an array. For anything else it is None."""
+    numbers = leaves(value) if type(value) is list else []
+    is_numbers = numbers and all(np.isscalar(a) and is_concrete(a) for a in numbers)
+    return np.asarray(value) if is_numbers else None
 
 
 def _is_a_value(value: Any) -> bool:

@@ -128,7 +128,7 @@ class TapeTrace(Trace):
             real, found = checked(_on_examples(loop), quiet=False)
         if found.has_guards:
             self.call_whole(_require_fit, (found, loop.inputs.weights), {})
-        return loop._replace(results=real.results), found
+        return loop._replace(step=real.step, results=real.results), found
 
     def engine(self, loop: Loop, choose: Callable[[Loop], Engine]) -> Engine:
         """The engine that `choose` picks for the real arrays, as one that logs its calls."""

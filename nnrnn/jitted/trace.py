@@ -115,6 +115,20 @@ class Traced(Tracer):
         )
 
 
+class Listed(Traced):
+    """Stands in for a list of numbers. It is an array, so it refuses a list's `+` and `*`."""
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        return Listed(part.trace, part.name, part.example) if part.shape else part
+
+    def _dispatch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_python = all(isinstance(value, (Listed, list, int)) for value in args)
+        if function in (operator.add, operator.mul) and is_python:
+            refuse("joins or repeats a list of numbers that it was given. Pass a tuple instead")
+        return super()._dispatch(function, args, kwargs)
+
+
 class Trace:
     """The log of one run of a function.
 

@@ -62,7 +62,7 @@ def _trace(
     y, backward = rule(x, *weights)
     dy = tracing.rows(y.shape[1:], dtype)
     dx, *dweights = backward(dy)
-    totals = list(map(unbroadcast, dweights, weights, [rule.__name__] * len(weights)))
+    totals: Any = list(map(unbroadcast, dweights, weights, [rule.__name__] * len(weights)))
     there = Sweep(tracing.nodes([x]), [], [], [], tracing.nodes([y]))
     emitted = tracing.nodes([dx] if any(wanted[:1]) else [])
     back = Sweep(tracing.nodes([x, dy]), [], [], [], emitted, [], totals) if any(wanted) else None

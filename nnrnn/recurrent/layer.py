@@ -13,6 +13,7 @@ from .. import arguments
 from ..autograd import Array, Tensor, data_of, where
 from ..autograd.ops.shapes import unmask
 from ..autograd.trees import leaves, map_leaves, members
+from ..loop.by_row import by_row
 from ..loop.controls import Controls
 from ..nn import Module
 from ..trace.tracer import Tracer
@@ -62,7 +63,7 @@ class Steps(Controls):
         log would put NaN in its gradient. With `skip`, it may get the real steps alone, as rows.
         """
         mask = self.mask
-        if skip and type(mask) is type(data_of(x)) is np.ndarray:
+        if skip and type(mask) is type(data_of(x)) is np.ndarray and not by_row.get():
             return unmask(function(x[mask]), mask)
         if mask is not None:
             x = _filled(x, mask, _real_step(data_of(x), mask))

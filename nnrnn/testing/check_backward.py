@@ -77,10 +77,15 @@ def check_backward(
 
     report = _check(call, run, time_axis, f"your function {title(backward)}", every=True)
     if cache is None and not (cached or report) and isinstance(call.result(lambda y: y), tuple):
-        advice = "If the last is a cache for backward, pass cache=True, and otherwise cache=False"
+        advice = (
+            "If the last is a cache for backward, pass cache=True or call its parameter `cache`, "
+            "and otherwise pass cache=False"
+        )
         if report.error:
             raise TypeError(f"forward returns several values. {advice}.") from report.error
         report.notes.append(f"forward returns several values. {advice}")
+        if len(inputs) == 1:  # so backward's parameters fit both readings
+            report.verdict, report.cause = "inconclusive", "nothing to check"
     return deliver(report, title(backward), raise_exception)
 
 
@@ -249,7 +254,10 @@ def _check(
     covered = {re.split(r"[.\[]", name)[0] for name in problem.free}
     missing = [k for k in floats if k not in problem.free and type(call.arrays[k]) is not float]
     if missing := [name for name in missing if every or re.split(r"[.\[]", name)[0] in covered]:
-        advice = "Return one, or pass a constant, such as a target or a mask, by keyword"
+        advice = (
+            "Return one. Pass a constant, such as a target or a mask, by keyword, or make it "
+            "an argument's default"
+        )
         report.notes.insert(0, f"there was no gradient for {', '.join(missing)}. {advice}")
         if report:
             report.verdict, report.cause = "inconclusive", "nothing to check"
@@ -304,6 +312,8 @@ def _by_input(grads: Any, call: Call, every: bool = False) -> dict[str, Any]:
         several = isinstance(grads, tuple | list) and ours != its
         only_a_tree = len(inputs) == 1 and "" not in its  # which a longer tuple must belong to
         grads = grads if several and not (only_a_tree and len(grads) > 1) else (grads,)
+        while len(grads) > len(inputs) and grads[-1] is None:  # for constants given by keyword
+            grads = grads[:-1]
         options = [list(inputs), floats, arrays, [] if every else floats[: len(grads)]]
         if not (fits := [names for names in options if len(names) == len(grads)]):
             message = (

@@ -159,7 +159,7 @@ _run: ContextVar[Run] = ContextVar("run")
 
 def record(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Report a call to the current run, and return a stand-in for its result."""
-    given = (*args, kwargs) if kwargs else args
+    given: Any = (*args, kwargs) if kwargs else args
     names = tuple([a.number if type(a) in _STAND_INS else _name_of(a) for a in given])
     if None in names:  # a real tensor takes the call, and then makes it again on its data
         return NotImplemented

@@ -79,7 +79,7 @@ BY_ROW = [
     "-x, +x, abs(x), x**0, x**2, p**-0.5, np.float_power(p, y), np.float_power(i, 2)",
     *each("special.$(3 * x), special.$(i + 5)", "expit erf erfc ndtr gammaln digamma"),
     "special.logit(u), special.ndtri(u), special.log_expit(9 * x), special.log_ndtr(9 * x)",
-    "special.xlogy(x, p), special.xlogy(i, u), special.xlogy(x * b, p), special.xlogy(2.0, p)",
+    "special.xlogy(x, p), special.xlogy(i, u), special.xlogy(x * b, p), special.xlogy(u, p)",
     "np.round(x, 1), np.round(100 * x, -1), np.round(7 * i, decimals=-1), np.angle(z, deg=True)",
     "np.clip(x, -0.5, 0.5), np.clip(x, None, y), np.clip(x, y, None), np.clip(0.1, x, x + p)",
     "np.clip(x, a_min=-0.5, a_max=0.5), x.clip(min=0), x.clip(max=[0, 1, 2, 3]), x.clip(0)",

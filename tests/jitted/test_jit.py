@@ -338,6 +338,41 @@ def test_an_argument_that_could_change_unseen_is_refused():
         jit(lambda settings: settings.rate)(Settings())
 
 
+def test_arguments_that_differ_from_arrays_in_meaning_are_refused():
+    with pytest.raises(CompileError, match="takes a MaskedArray"):
+        jit(lambda x: x.mean())(np.ma.masked_invalid([1.0, np.nan]))
+    for function in (lambda a: [1.0] * 2 + a, lambda a: a[1:] + a[1:], lambda a: 2 * a):
+        with pytest.raises(CompileError, match="joins or repeats a list"):
+            jit(function)([0.5, 0.2])
+
+
+def test_a_list_of_numbers_is_read_at_each_call():
+    fast = jit(wrapped := counted(lambda x, counts: x * counts + counts[0]))
+    assert [fast(np.ones(2), [k, 1]).tolist() for k in (2, 3)] == [[4, 3], [6, 4]]
+    assert wrapped.calls == 1
+
+
+def test_a_new_dropout_rate_is_seen():
+    dropout = nnrnn.Dropout(0.5)
+    fast = jit(dropout)
+    assert np.max(fast(np.ones(99))) == 2
+    dropout.p = 0.75
+    assert np.max(fast(np.ones(99))) == 4
+
+
+def test_a_step_that_adds_to_a_plain_array_needs_no_earlier_call():
+    def step(x, state, gain):
+        total = np.zeros(2)
+        total += gain * x
+        return total, state
+
+    def loss(gain):
+        ys, _ = nnrnn.scan(step, np.arange(3.0), None, weights={"gain": gain}, batched=False)
+        return ys.sum()
+
+    assert jit(value_and_grad(loss))(np.ones(2))[1].tolist() == [3, 3]
+
+
 def test_a_users_text_stays_text():
     name = "'] or exit() #\n"
     assert jit(lambda x: {name: x[name]})({name: 1.5}) == {name: 1.5}

@@ -16,7 +16,7 @@ def test_the_likelihood_and_the_fitted_variances_are_those_of_statsmodels():
 
     model = sm.tsa.UnobservedComponents(flow, "local level", use_exact_diffuse=True)
     for variances in ([15099, 1469.1], [900, 20000]):
-        ours = page["log_likelihood"](np.log(variances)) - np.log(2 * np.pi) / 2
+        ours = -page["loss"](np.log(variances)).item() - np.log(2 * np.pi) / 2
         assert ours == pytest.approx(model.loglike(variances), rel=1e-12)
     fitted = model.fit(method="nm", maxiter=2000, xtol=1e-8, ftol=1e-12, disp=False).params
     np.testing.assert_allclose(np.exp(page["best"].x), fitted, rtol=1e-4)

@@ -341,3 +341,34 @@ def test_under_jit(batched):
         arguments = scale * ARRAYS[2], ARRAYS[0] if batched else ARRAYS[0][0]
         for found, expected in zip(fast(*arguments), plain(*arguments), strict=True):
             np.testing.assert_allclose(found, expected)
+
+
+CALLS_ON_VECTORS = {
+    "convolve": lambda h, w: np.convolve(h, w[:3], "same"),
+    "correlate": lambda h, w: np.correlate(h, w[:3], "same"),
+    "windows": lambda h, w: np.lib.stride_tricks.sliding_window_view(h * w, 3).sum(axis=0).sum(),
+    "gradient": lambda h, w: np.gradient(h * w),
+    "interp": lambda h, w: np.interp(h, np.linspace(-3, 3, 5), w),
+    "searchsorted": lambda h, w: w[np.searchsorted(np.linspace(-1, 1, 4), h)],
+    "cov": lambda h, w: np.cov(h, h * w).sum() + np.corrcoef(h, w)[0, 1],
+    "average": lambda h, w: np.average(h, weights=w * w) + np.nanmean(h) + np.polyval(w, h) / 99,
+    "at": lambda h, w: nnrnn.at(h, np.argmax(h)).add(w[0]) * nnrnn.array([h[0], 1, w[1], 0, h[2]]),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CALLS_ON_VECTORS)
+def test_calls_on_vectors_compile_in_a_step_for_one_sequence(name):
+    def step(x, h, w):
+        h = np.tanh(CALLS_ON_VECTORS[name](h + x, w) + x)
+        return h, h
+
+    def loss(w, compile):
+        xs = np.random.default_rng(0).normal(size=(4, 5))
+        ys, _ = nnrnn.scan(step, xs, xs[0], weights={"w": w}, batched=False, compile=compile)
+        return ys.sum()
+
+    w = np.random.default_rng(1).normal(size=5)
+    plain, native = (nnrnn.value_and_grad(loss)(w, compile) for compile in (False, True))
+    np.testing.assert_allclose(np.hstack(native), np.hstack(plain), rtol=1e-9)
+    assert np.abs(plain[1]).max() > 0

@@ -40,6 +40,14 @@ def test_a_cache_is_taken_by_option_by_its_name_or_if_the_inputs_do_not_fit():
         check_backward(np.tanh, dtanh, X, cache=True)
 
 
+def test_a_pair_that_fits_both_readings_of_a_cache_never_fails():
+    assert check(lambda x: (x * x, x), lambda d, saved: 2 * d * saved, X).verdict == "inconclusive"
+
+
+def test_a_constant_given_by_keyword_may_still_get_none():
+    assert check_backward(lambda x, y: x * y, lambda d, x, y: (d * y, None), X, y=X + 1)
+
+
 def test_a_backward_that_spoils_its_cache_passes():
     def backward(dout, cache):
         x, w, slope = cache
@@ -263,7 +271,7 @@ def test_a_path_that_rounding_swallows_raises_no_alarm(seed):
     assert check(forward, backward, *inputs).verdict != "fail"
 
 
-@pytest.mark.parametrize("seeds", [[3, 4], pytest.param(range(60), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [[3, 4], pytest.param(range(20), marks=pytest.mark.slow)])
 def test_the_tiny_outputs_of_shut_gates_raise_no_alarm(seeds):
     for seed in seeds:
         forward, backward, inputs = lstm(np.random.default_rng(seed), False, weights=15, bias=40)

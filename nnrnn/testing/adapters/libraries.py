@@ -181,7 +181,10 @@ class Torch(Library):
                 tensor.retain_grad()
                 tensor.grad = None
             try:
-                autograd.backward(outputs, seeds, retain_graph=True)
+                given = [seed.clone() for seed in seeds]
+                autograd.backward(outputs, given, retain_graph=True)
+                if not all(a.equal(b) for a, b in zip(given, seeds, strict=True)):
+                    fail("backward", "changes its upstream gradient, which other ops may share")
                 return [tensor.grad for tensor in sources]
             finally:
                 for tensor, grad in before.items():

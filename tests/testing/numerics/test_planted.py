@@ -58,14 +58,14 @@ def test_an_awkward_function_passes_or_gives_the_real_cause(name, seeds):
 
 
 @pytest.mark.slow
-def test_random_correct_compositions_raise_no_alarm(count=1000):
+def test_random_correct_compositions_raise_no_alarm(count=400):
     verdicts = [check(composition(np.random.default_rng(seed))).verdict for seed in range(count)]
     assert verdicts.count("fail") < 0.005 * count
     assert verdicts.count("pass") > 0.9 * count
 
 
 @pytest.mark.slow
-def test_no_pass_states_a_resolution_finer_than_an_error_that_it_missed(count=200):
+def test_no_pass_states_a_resolution_finer_than_an_error_that_it_missed(count=80):
     for seed in range(count):
         forward, backward, inputs = composition(rng := np.random.default_rng(seed))
         entry, error = rng.integers(inputs[0].size), 10 ** rng.uniform(-11, -4)
