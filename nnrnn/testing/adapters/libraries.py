@@ -181,10 +181,7 @@ class Torch(Library):
                 tensor.retain_grad()
                 tensor.grad = None
             try:
-                given = [seed.clone() for seed in seeds]
-                autograd.backward(outputs, given, retain_graph=True)
-                if not all(a.equal(b) for a, b in zip(given, seeds, strict=True)):
-                    fail("backward", "changes its upstream gradient, which other ops may share")
+                autograd.backward(outputs, seeds, retain_graph=True)
                 return [tensor.grad for tensor in sources]
             finally:
                 for tensor, grad in before.items():

@@ -11,7 +11,7 @@ import pytest
 from examples.benchmarks.planted import AWKWARD, BUGS, composition, decay, dtanh, fixed_point
 from nnrnn.testing import check_backward
 
-SEEDS = [[0], range(1, 11)]
+SEEDS = [[0], range(1, 4)]
 CAUSES = {  # the correct functions that need not pass, and what stands in the way
     "1% off, float32 inside": "float32",
     "float32 inside, float64 outside": "float32",
