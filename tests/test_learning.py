@@ -51,6 +51,7 @@ def reverse_only(size):
 
 
 @pytest.mark.parametrize("build", [two_sides, two_sides_in_a_stack, reverse_only])
+@pytest.mark.slow
 def test_small_mnist_is_learnt_to_90_percent(build):
     data, (body, width) = datasets.mnist(), build(64)
     outputs = outputs_after_training(Network(body, Linear(width, 10)), data, epochs=10, lr=0.005)
@@ -91,6 +92,7 @@ def test_a_reverse_only_network_learns_the_reber_grammar():
         "temporal-order",
     ],
 )
+@pytest.mark.slow
 def test_the_default_run_gets_99_percent_of_test_sequences_wholly_right(capsys, command):
     assert printed_accuracy(capsys, *command.split()) >= 0.99
 

@@ -58,6 +58,7 @@ def test_another_seed_gives_another_model(tiny, tmp_path):
     assert not np.array_equal(weights(tmp_path / "0.npz"), weights(tmp_path / "1.npz"))
 
 
+@pytest.mark.slow
 def test_the_compiled_engine_is_used_when_numba_is_there(tiny, capsys):
     assert main([*tiny, "--engine", "auto"]) == 0
     assert "engine: compiled\n" in capsys.readouterr().out

@@ -69,6 +69,7 @@ def test_a_branch_that_a_step_does_not_take_gives_nothing(scan, negative, dtype)
 
 
 @pytest.mark.parametrize("name", ["gain", "matrix"])
+@pytest.mark.slow
 def test_a_nan_in_a_sum_over_the_batch_alone_is_found(scan, name):
     def step(x, h, weight):
         return np.where(np.isnan(x[:, :1]), h, x * weight if name == "gain" else x @ weight), h

@@ -87,6 +87,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", STEPS)
+@pytest.mark.slow
 def test_the_engines_agree_on(name):
     assert_same(*step_on_each_engine(STEPS[name]))
 

@@ -15,6 +15,7 @@ def test_the_henon_map_has_its_published_exponents(engine):
     np.testing.assert_allclose(found.sum(axis=1), np.log(0.3))
 
 
+@pytest.mark.slow
 def test_the_lorenz_system_has_its_published_exponents(engine):
     state = (rng.standard_normal((20, 3)) * 5 + [0, 0, 25],)
     found = lyapunov(engine(Lorenz()), np.zeros((20, 3000, 1)), state=state, discard=1000)
@@ -32,6 +33,7 @@ def test_the_exponents_are_those_of_repeated_qr(engine):
 
 @pytest.mark.parametrize("by_jvp", [False, True])
 @pytest.mark.parametrize("name", CELLS)
+@pytest.mark.slow
 def test_tangents_jacobians_and_parts_of_any_length_agree(name, by_jvp, engine, monkeypatch):
     cell, x = CELLS[name]().astype(np.float64), rng.standard_normal((2, 30, 2))
     expected = lyapunov(cell, x, 2, discard=11)

@@ -66,6 +66,7 @@ def test_steps_under_no_grad_still_count_for_later_gradients():
     assert_same([p.grad for p in cell.parameters()], expected)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_time():
     online, used = RTRL(nnrnn.GRUCell(2, 16)), []
     tracemalloc.start()

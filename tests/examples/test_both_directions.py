@@ -3,6 +3,7 @@ import pytest
 from tests.examples.scripts import figure, run
 
 
+@pytest.mark.slow
 def test_each_single_direction_stays_at_its_floor_and_both_together_solve_the_task(capsys):
     output = run("both_directions", capsys)
     assert figure(output, "floor for one direction") == 0.9

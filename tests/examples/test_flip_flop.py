@@ -1,6 +1,9 @@
+import pytest
+
 from tests.examples.scripts import figure, run
 
 
+@pytest.mark.slow
 def test_the_flip_flop_has_eight_memories_with_a_saddle_between_each_pair(capsys, tmp_path):
     output = run("flip_flop", capsys, "--plot", tmp_path / "points.png")
     assert figure(output, "test error") < 0.01

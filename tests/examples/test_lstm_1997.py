@@ -8,6 +8,7 @@ from tests.examples.scripts import load, run
 REBER = "--tasks", "embedded-reber", "--trials", 3
 
 
+@pytest.mark.slow
 def test_a_trial_that_runs_out_of_sequences_is_reported_as_unsolved(capsys):
     output = run("lstm_1997", capsys, "--trials", 1, "--limit", 256, "--jobs", 1)
     assert output.count("0 of 1 trials solved") == output.count("each trial: unsolved") == 3
@@ -28,6 +29,7 @@ def test_the_criterion_needs_2000_good_sequences_in_a_row(first, later, expected
 @pytest.mark.parametrize(
     ("task", "paper"), [("embedded-reber", 8440), ("adding", 74_000), ("temporal-order", 31_390)]
 )
+@pytest.mark.slow
 def test_the_first_trial_needs_under_half_the_papers_sequences(capsys, task, paper):
     options = "--tasks", task, "--trials", 1, "--limit", paper // 2, "--jobs", 1
     assert "1 of 1 trials solved" in run("lstm_1997", capsys, *options)

@@ -100,6 +100,7 @@ def on_the_tape(name, options):
 @pytest.mark.parametrize(
     "options", [o if "truncated" in o else pytest.param(o, marks=pytest.mark.slow) for o in OPTIONS]
 )
+@pytest.mark.slow
 def test_scan_equals_a_loop_on_the_tape(scan, name, options):
     ours = outcome(functools.partial(with_scan, scan), name, OPTIONS[options])
     assert_same(ours, on_the_tape(name, options))

@@ -281,6 +281,7 @@ def test_a_bad_call_is_refused_with_the_name_of_the_value(message, compiled):
         )
 
 
+@pytest.mark.slow
 def test_a_step_that_is_too_large_to_compile_is_refused():
     def outer(x, h):
         return (x[:, :, None] * x[:, None]).sum(axis=1), h

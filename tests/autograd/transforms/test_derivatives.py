@@ -316,6 +316,7 @@ def test_a_constant_derivative_has_a_derivative_of_zero(function, way):
     assert grad(way(function, 1.0)(x), [x])[0].item() == 0
 
 
+@pytest.mark.slow
 def test_a_scalar_weight_of_a_loop_has_its_tangent(scan):
     def total(log_rate):
         weights = {"rate": np.exp(log_rate)}

@@ -66,6 +66,7 @@ every_source = pytest.mark.parametrize("source", SOURCES)
 
 
 @every_source
+@pytest.mark.slow
 def test_the_second_and_third_derivatives_are_right(source):
     loss, point, direction = problem(source)
     lower = derivative(lambda *values: loss(*values) ** 2, direction)  # so that `dy` varies too
