@@ -65,7 +65,6 @@ def check_compiled():
     for dtype in map(np.dtype, (np.float32, np.float64)):
         for layout in (None, program.Narrow(vector_bytes // dtype.itemsize, 2)):
             cache.forget()  # a program remembers the layout that it chose
-            sys.modules["nnrnn.loop.scan"]._recent.clear()  # and `scan` remembers its programs
             with mock.patch.object(program.Program, "choose", return_value=layout) as choose:
                 name = f"every function, {dtype}, {'narrow' if layout else 'wide'}"
                 agree(name, scanned(dtype, True), scanned(dtype, False))
