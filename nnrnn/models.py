@@ -102,12 +102,9 @@ class Network(Module):
                 "subclass nnrnn.Layer to combine them."
             )
 
-        # A wide head can cost more than the body, so it should not run on the padding.
-        is_plain_head = type(self.head) is Linear and type(self).decode is Network.decode
-
         def read(y: Array) -> Any:
             if self.readout == "every_step":
-                return steps.each(self.decode, y, skip=is_plain_head)
+                return steps.each(self.decode, y)
             return self.decode(_summary(y, steps, self.readout))
 
         return map_leaves(read, y), state

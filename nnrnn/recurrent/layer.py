@@ -11,9 +11,7 @@ import numpy as np
 
 from .. import arguments
 from ..autograd import Array, Tensor, data_of, where
-from ..autograd.ops.shapes import unmask
 from ..autograd.trees import leaves, map_leaves, members
-from ..loop.by_row import by_row
 from ..loop.controls import Controls
 from ..nn import Module
 from ..trace.tracer import Tracer
@@ -56,16 +54,13 @@ class Steps(Controls):
             return x
         return map_leaves(lambda part: _filled(part, mask, 0), x)
 
-    def each(self, function: Callable[[Array], Any], x: Array, skip: bool = False) -> Any:
+    def each(self, function: Callable[[Array], Any], x: Array) -> Any:
         """Apply a per-step `function` to `x`, and zero the padding of the result.
 
         In place of the padding, the function gets copies of a real step. Zeros would not do: their
-        log would put NaN in its gradient. With `skip`, it may get the real steps alone, as rows.
+        log would put NaN in its gradient.
         """
-        mask = self.mask
-        if skip and type(mask) is type(data_of(x)) is np.ndarray and not by_row.get():
-            return unmask(function(x[mask]), mask)
-        if mask is not None:
+        if (mask := self.mask) is not None:
             x = _filled(x, mask, _real_step(data_of(x), mask))
         return self.zero_padding(per_step(function, x))
 
