@@ -29,6 +29,14 @@ Tree: TypeAlias = dict[Hashable, Any]
 
 _PLAIN = {int, bool, str, type(None), type(...), type, range}
 
+#: NumPy reads a plain array without our knowing. If it reads one that `+=` has replaced, other
+#: values in it will show. These pass any threshold from both sides, in both orders.
+SPOILS: list[Callable[[np.ndarray], np.ndarray]] = [
+    lambda array: array == 0,
+    lambda array: 1e9 + 1e3 * np.arange(array.size).reshape(array.shape),
+    lambda array: -1e9 - 1e3 * np.arange(array.size).reshape(array.shape),
+]
+
 
 class Interrupted(BaseException):
     """A run cannot go on. It is no `Exception`, so that it passes through a step's own handlers."""
@@ -66,14 +74,15 @@ class Recording(Run):
 
     Args:
         earlier: A recording of the same code, if this one is to see that the code repeats itself.
+        spoil: Gives the values that a plain array holds once `+=` has replaced it.
 
     Attributes:
         calls: The name and the result of each call.
         size: Roughly the bytes that the list takes.
     """
 
-    def __init__(self, earlier: Recording | None = None) -> None:
-        self._earlier = earlier
+    def __init__(self, earlier: Recording | None = None, spoil: Any = None) -> None:
+        self._earlier, self._spoil = earlier, spoil
         self._overwritten: list[np.ndarray] = []
         self._spoiled: list[tuple[np.ndarray, np.ndarray]] = []
         self.calls: list[tuple[Hashable, Any]] = []
@@ -122,9 +131,9 @@ class Recording(Run):
         if array is target and self._earlier:
             if self._earlier._was_overwritten(array):  # so it outlives the step
                 reads_overwritten()
-            # NumPy reads a plain array without our knowing. If it does, other values will show.
-            self._spoiled.append((array, array.copy()))
-            array[...] = array == 0
+            if self._spoil:
+                self._spoiled.append((array, array.copy()))
+                array[...] = self._spoil(array)
 
     def on(self, function: Callable[[], Any]) -> Any:
         try:

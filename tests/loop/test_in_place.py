@@ -118,6 +118,17 @@ def test_an_unsafe_write_is_refused(scan, step, vectorized):
     BUFFER[:] = 0
 
 
+@pytest.mark.parametrize("read", [lambda a: a > 5, lambda a: a < -5, np.ptp, np.argmax, np.argmin])
+def test_a_replaced_plain_array_may_not_be_read_even_by_a_call_that_hides_most_changes(scan, read):
+    def step(x, h):
+        old = total = np.zeros(h.shape)
+        total += h
+        return read(old) * h, total
+
+    with pytest.raises(CellRuleError, match="no in-place"):
+        scan(step, ARRAYS[0], nnrnn.Tensor(ARRAYS[1], requires_grad=True))
+
+
 def test_a_write_keeps_the_shape_as_in_numpy(scan):
     def step(x, h):
         total = np.zeros(1)

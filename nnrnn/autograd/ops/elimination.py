@@ -11,6 +11,9 @@ import numpy as np
 from ..gradients import Array
 from .operands import operand
 
+#: The relative error that a round leaves, in double precision. It inherits some from earlier ones.
+ROUNDING = 4 * 2.0**-52
+
 
 class Round(NamedTuple):
     """One round of elimination. Each field ends in two axes, as a matrix does."""
@@ -55,13 +58,13 @@ def eliminate(block: Array) -> list[Round]:
     smaller than the rounding error of the subtractions that gave it.
     """
     rounds: list[Round] = []
-    eps, subtracted = float(np.finfo(block.dtype).eps), np.zeros_like(np.real(block))
+    subtracted = np.zeros_like(np.real(block))
     while True:
         choice = _largest_row(block[..., :1])
         row, others = exchange(block, choice)
         from_row, from_others = exchange(subtracted, choice)
         pivot, upper = row[..., :1], row[..., 1:]
-        singular = (pivot == 0) | (abs(pivot) < len(rounds) * eps * from_row[..., :1])
+        singular = (pivot == 0) | (abs(pivot) < len(rounds) * ROUNDING * from_row[..., :1])
         if block.shape[-1] == 1:
             return [*rounds, Round(choice, pivot, singular, None, None)]
         factors = others[..., :1] / np.where(pivot == 0, 1, pivot)  # below a zero, all are zero

@@ -2,10 +2,9 @@
 
 from typing import Any
 
+from ...autograd.ops.elimination import ROUNDING
 from .vector import helper, lanes, load, load_one, operand, peek, peek_double, poke, store
 from .vector_math import divide, multiply, subtract
-
-_EPSILON = 2.0**-52
 
 
 @helper
@@ -55,7 +54,7 @@ def eliminate(args: int, frame: int, records: int, real: float) -> None:
             pivot = peek_double(row, k)
             for i in range(k):  # the factors stay below the diagonal
                 subtracted += abs(peek_double(row, i) * peek_double(top + i * rows[1], k))
-            poke(row, width - 1, 0.0 if abs(pivot) < k * _EPSILON * subtracted else sign * pivot)
+            poke(row, width - 1, 0.0 if abs(pivot) < k * ROUNDING * subtracted else sign * pivot)
             for i in range(k + 1, size if pivot != 0 else 0):
                 poke(top + i * rows[1], k, peek_double(top + i * rows[1], k) / pivot)
                 _subtract_row(real, rows, i, k, k + 1, end)

@@ -23,7 +23,7 @@ from ...autograd.modes import (
 )
 from ...trace import CellRuleError
 from ...trace.errors import WritesInPlace, reads_overwritten
-from ...trace.recording import Contents, Interrupted, Recording, Run, Tree, note
+from ...trace.recording import SPOILS, Contents, Interrupted, Recording, Run, Tree, note
 from ...trace.unbatched import forget_examples, replay
 from ..in_place import allowing_writes
 from ..step import Arrays, Inputs, Loop, Result, on_tape
@@ -217,13 +217,13 @@ def run_once(loop: Loop, now: Inputs, taped: bool) -> None:
 
 
 def _record(
-    loop: Loop, rows: int, earlier: Recording | None = None
+    loop: Loop, rows: int, earlier: Recording | None = None, spoil: Any = None
 ) -> tuple[Recording, Inputs, bool] | None:
     """The step's calls on so many real rows, their stand-ins, and whether it took a real tape."""
     if (arrays := real_rows(loop, rows)) is None:
         return None
     for taped in (False, True):
-        recording = Recording(earlier)
+        recording = Recording(earlier, spoil)
         now = arrays.like(map(recording.stand_in, arrays.flat()))
         try:
             recording.on(partial(run_once, loop, now, taped))
@@ -279,9 +279,10 @@ def _learn(loop: Loop, signature: Hashable) -> Checked:
             return Checked(loop, check_step(loop, {*others, batch} - {0, 1, 3}), None)
         (recording, stand_ins, taped), calls = whole, few[0].names
         if again[0].names != calls:
-            if loop.step.writes and (third := _record(loop, rows)) and third[0].names == calls:
-                reads_overwritten()  # `again` differed only because it spoiled what was overwritten
             differs_each_time()
+        for spoil in SPOILS if loop.step.writes else ():
+            if not (spoiled := _record(loop, rows, few[0], spoil)) or spoiled[0].names != calls:
+                reads_overwritten()
         # The program is traced on three rows. If the step may have taken another path on the real
         # number, only a trace on that many can tell whether it computes the same.
         real_size = () if _are_alike(recording.names, batch, calls, rows) else (batch,)

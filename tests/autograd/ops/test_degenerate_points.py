@@ -132,7 +132,13 @@ def test_a_squared_length_has_no_false_curvature_at_zero(length, place):
     def gradient(t):
         return nnrnn.grad((measure(t * MOVE) ** 2).sum(), [t], create_graph=True)[0]
 
-    assert np.isnan(data_of(nnrnn.jvp(gradient, (0.0,), (1.0,))[1]))
+    def tangent(t):
+        return nnrnn.jvp(lambda t: (measure(t * MOVE) ** 2).sum(), (t,), (1.0,))[1]
+
+    for first in gradient, tangent:
+        assert np.isnan(data_of(nnrnn.jvp(first, (0.0,), (1.0,))[1]))
+    zero = Tensor(0.0, requires_grad=True)
+    assert np.isnan(nnrnn.grad(tangent(zero), [zero])[0].data)
 
 
 @lengths
