@@ -13,9 +13,11 @@ import os
 from ..trace import CompileError as CompileError
 from .layout import stored_as as stored_as
 from .run.by_row import ProgramByRow as ProgramByRow
+from .run.chain import Chain as Chain, FoundNaN as FoundNaN, Link as Link, Operand as Operand
 from .run.fusion import copy as copy, run_fused as run_fused
 from .run.program import Program as Program
 from .run.threads import get_threads, set_threads
+from .run.wide import stateless_launch as stateless_launch
 
 __all__ = ["get_threads", "set_threads"]
 

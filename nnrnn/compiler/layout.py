@@ -58,6 +58,15 @@ STOPS, SAVES = 27, 28  # whether it stops itself, and whether a backward sweep m
 SAVED_FOR_A_BLOCK, SAVED_FOR_A_ROW = 29, 30  # bytes at each step
 TABLE_SIZE, TABLE = 31, 32  # its table of arrays, with 0 for those that lie in the outer records
 
+# A chain makes several launches in one call, in a block of memory that begins with these words:
+OUTCOME, CHAIN_TURN, MAILBOXES = range(3)
+DONE, HAS_NAN, NOT_CONTIGUOUS = range(3)  # the outcomes
+# Its script holds `TURN`, the function to wait with, the type of a NumPy array, where its words go
+# in the block, and the numbers of words, patches and launches. Then come all of those. A launch is
+# the position of its jobs, their number, and that of its `FOUND_NAN` if that ends the chain. A patch
+# is the position of a word, and one of these, which say what the word's number stands for:
+IN_BLOCK, WORD_OF_BLOCK, ARRAY, DATA_OF_ARRAY = range(4)
+
 # A NumPy array is an object header and then its data pointer, number of axes, shape and strides.
 # That order is part of NumPy's binary interface. Reading it natively saves a microsecond an array.
 HEADER = object.__basicsize__

@@ -15,6 +15,7 @@ from ..autograd.operation import attach
 from ..autograd.transforms import forward
 from ..autograd.transforms.higher_order import agree, gradients
 from ..autograd.trees import leaves
+from ..compiler import FoundNaN
 from ..loop.by_row import by_row
 from ..loop.run import always_compiled
 from ..recurrent.recurrent import watcher
@@ -22,7 +23,6 @@ from ..seeding import using
 from .draws import Repeating
 from .program import NO_MATCH, Program, traced
 from .source import Stale
-from .tape import FoundNaN
 
 _MOST_PROGRAMS = 64  # for one function; the one that was traced longest ago makes room
 

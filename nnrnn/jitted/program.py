@@ -20,6 +20,7 @@ from ..loop.traced.checks import shared_generators
 from ..seeding import using
 from ..trace import CellRuleError, CompileError
 from .draws import Logging
+from .native import is_silent, with_chains
 from .source import Code, Source, needed, numbers_in
 from .tape import TapeTrace
 from .trace import Listed, Name, Traced, refuse, watching
@@ -46,7 +47,7 @@ def traced(
     except (CellRuleError, CompileError) as error:
         name = getattr(function, "__name__", type(function).__name__)
         raise CompileError(f"jit cannot trace {name}: {error}") from error
-    return np.errstate(all="ignore")(writer.program())
+    return writer.program()
 
 
 class _Writer:
@@ -171,9 +172,10 @@ class _Writer:
     def program(self) -> Program:
         """The lines that match a call, followed by the calls that its results need."""
         source, calls = self.source, self.trace.calls
-        backward, saved = needed(calls[self.forward_calls :], self.grads)
+        made = {call.result for call in calls[: self.forward_calls]}
+        backward, saved = self._needed(calls[self.forward_calls :], numbers_in(self.grads))
         ends = [self.result, self.results]
-        forward, _ = needed(calls[: self.forward_calls], [*ends, *map(Name, saved)])
+        forward, _ = self._needed(calls[: self.forward_calls], numbers_in(ends) | (saved & made))
         if self.recorded:  # the backward pass reads the arrays later, when they may have changed
             source.lines += [f"v{n} = {source.constant(snapshot)}(v{n})" for n in self.inputs]
         source.add_calls(forward, later=saved | numbers_in(ends))
@@ -185,7 +187,12 @@ class _Writer:
             arguments = ", ".join(map(source.spelled, (*node, self.spelled_call)))
             source.lines.append(f"tensors = owner.as_node({arguments})")
         source.lines.append(f"return {source.spelled(self.result)}")
-        return source.function("owner, args, kwargs, draws")  # type: ignore[no-any-return]
+        function: Program = source.function("owner, args, kwargs, draws")
+        return function if all(map(is_silent, forward)) else np.errstate(all="ignore")(function)
+
+    def _needed(self, calls: list[Call], later: set[int]) -> tuple[list[Call], set[int]]:
+        calls = with_chains(self.trace, needed(calls, map(Name, later))[0], later)
+        return needed(calls, map(Name, later))
 
 
 def _listed_numbers(value: Any) -> np.ndarray | None:

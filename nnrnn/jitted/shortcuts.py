@@ -32,7 +32,7 @@ def shortcut(trace: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> An
         return _total(trace, first).reshape((1,) * first.ndim if keepdims else ())
     if function is np.squeeze or (function is np.reshape and len(args) == 2 and not kwargs):
         return _reshaped(trace, first, function(first.stand_in(), *args[1:], **kwargs).shape)
-    factors = function is operator.add and _same(*args) and _source(trace, first, operator.mul)
+    factors = function is operator.add and _are_one(*args) and _source(trace, first, operator.mul)
     if factors and isinstance(factors[0], float | np.floating) and first.dtype.kind == "f":
         return (2 * factors[0]) * factors[1]  # as in the gradient of `y * y`
     return None
@@ -43,13 +43,18 @@ def reshape(array: Any, shape: tuple[int, ...]) -> Any:
     return array.reshape(shape)
 
 
+def same(value: Any) -> Any:
+    """Gives a value another name. source.py writes no call for it."""
+    return value
+
+
 def _source(trace: Any, value: Any, function: Any) -> Any:
     """The arguments of the call that gave `value`, if that was a call of `function`."""
     recipe = trace.made_by.get(value.name.number)
     return recipe.args if recipe and recipe.function is function else None
 
 
-def _same(a: Any, b: Any) -> bool:
+def _are_one(a: Any, b: Any) -> bool:
     return type(a) is type(b) and a.name is b.name
 
 
@@ -60,7 +65,7 @@ def _reshaped(trace: Any, x: Any, shape: tuple[int, ...]) -> Any:
 
 def _total(trace: Any, x: Any) -> Any:
     factors = _source(trace, x, operator.mul)
-    if factors and _same(*factors) and x.dtype.char in "fd" and x.ndim:
+    if factors and _are_one(*factors) and x.dtype.char in "fd" and x.ndim:
         return trace.call_whole(sum_of_squares, factors[:1], {}, is_kept=False)
     return trace.call(np.add.reduce, (x, None), {})
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..autograd.trees import CONTAINERS, leaves, members, rebuild
-from .shortcuts import reshape
+from .shortcuts import reshape, same
 from .trace import Call, Name, form_of
 
 _SYMBOLS: dict[Any, str] = {
@@ -15,6 +15,7 @@ _SYMBOLS: dict[Any, str] = {
     operator.truediv: "{} / {}",
     operator.getitem: "{}[{}]",
     reshape: "{}.reshape({})",
+    same: "{}",
 }
 
 

@@ -24,6 +24,7 @@ from .shortcuts import reshape, shortcut
 #: The trace that hears of each tensor and mode that is read. Unlike `jit_trace`, it stays set while
 #: a step is traced, so that a step cannot take a tensor from outside for a constant.
 watching: ContextVar[Any] = ContextVar("watching", default=None)
+LARGE = 4096  # elements; a larger array is freed as soon as it has been read
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,17 @@ class Call(NamedTuple):
     is_large: bool = False
     is_kept: bool = False
     form: Hashable = None
+
+
+class Form(NamedTuple):
+    """What a value of the log was like in the call that was traced."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    size: int  # type: ignore[assignment]
+    is_numpy: bool
+    is_scalar: bool  # a NumPy scalar, and not an array with no axes
+    is_contiguous: bool
 
 
 def form_of(result: Any) -> Hashable:
@@ -141,6 +153,7 @@ class Trace:
         self.calls: list[Call] = []
         self.draws, self._generator = draws, generator()
         self.made_by: dict[int, Recipe] = {}  # the call that gave each name
+        self.forms: dict[int, Form] = {}
         self._known: dict[Hashable, Any] = {}
         self._count = 0
 
@@ -153,6 +166,13 @@ class Trace:
             )
             once = np.array(example.flat[0] if is_even else example)
             example = np.broadcast_to(once, example.shape) if is_even else read_only(once)
+        is_scalar = isinstance(example, np.generic)
+        like = np.asarray(
+            example if (is_numpy := is_scalar or isinstance(example, np.ndarray)) else 0
+        )
+        self.forms[self._count] = Form(
+            like.shape, like.dtype, like.size, is_numpy, is_scalar, like.flags.c_contiguous
+        )
         return Traced(self, Name(self._count, example if is_constant else None), example)
 
     def name_of(self, value: Any) -> Any:
@@ -208,7 +228,7 @@ class Trace:
         args, kwargs = map_leaves(data_of, (args, kwargs))
         names, keywords = map_leaves(self.name_of, (args, kwargs))
         result = self._evaluate(function, args, kwargs)
-        whole, is_large = self.new(result), any(np.size(a) > 4096 for a in _arrays_in(result))
+        whole, is_large = self.new(result), any(np.size(a) > LARGE for a in _arrays_in(result))
         form = form_of(result) if may_vary else None
         self.calls.append(
             Call(whole.name.number, function, names, keywords, is_large, is_kept, form)
@@ -220,7 +240,7 @@ class Trace:
             return None if whole.example is None else whole
         parts = {}
         for key, example in members(whole.example):
-            part, is_large = self.new(example), any(a.size > 4096 for a in _arrays_in(example))
+            part, is_large = self.new(example), any(a.size > LARGE for a in _arrays_in(example))
             self.calls.append(
                 Call(part.name.number, operator.getitem, (whole.name, key), {}, is_large)
             )
@@ -258,6 +278,7 @@ _FIXED_SHAPE = {
         np.dot,
         np.clip,
         np.asarray,
+        np.ascontiguousarray,
     ),
 }
 

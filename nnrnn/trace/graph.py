@@ -102,6 +102,7 @@ class Graph:
         batch: The batch size that the step is traced with, which is not that of the data.
         range_checks: What must not happen in any row, such as an index that is out of range.
         has_kernels: Whether it may have `eliminate` nodes, which only the compiler can compute.
+        fuses: Whether a product that is then added may be left unrounded.
         running: In the graph of an inner loop whose rows may sit steps out, the input that says
             whether a row takes this one.
     """
@@ -109,7 +110,7 @@ class Graph:
     def __init__(self, dtype: np.dtype, batch: int) -> None:
         self.dtype, self.batch = dtype, batch
         self.range_checks: list[Check] = []
-        self.has_kernels = True
+        self.has_kernels = self.fuses = True
         self.running: Node | None = None
         self._nodes: dict[Hashable, Node] = {}
 
@@ -172,7 +173,8 @@ class Graph:
             return args[1] if args[0].value else args[2]
         if op == "where" and (args[1] is args[2] or _is_needless_guard(*args)):
             return args[2]
-        return self._node(op, args, args[0].size, dtype)
+        is_rounded = op == "multiply" and dtype.kind == "f" and not self.fuses
+        return self._node("multiply_unfused" if is_rounded else op, args, args[0].size, dtype)
 
     def take(self, node: Node, index: np.ndarray) -> Node:
         if node.op == "literal" or not len(index):

@@ -4,6 +4,7 @@ Numba's front end takes most of its time. Generated loops and the product's tile
 themselves, so they go straight to its back end.
 """
 
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from numba.core import cgutils
 
 from ..plan.narrow_loop import NarrowLoop
 from ..plan.wide_loop import WideLoop
-from . import elimination, gemm, kernels, mailbox, nested, sweep, target
+from . import chain, elimination, gemm, kernels, mailbox, nested, sweep, target
 from .narrow_kernel import NarrowKernel
 from .vector import kernel_type
 from .wide_kernel import WideKernel
@@ -34,7 +35,8 @@ def object_code(kernel: str | WideLoop | NarrowLoop, dtype: np.dtype) -> bytes:
     elif kernel == "tile":
         gemm.tile(builder, kind, *function.args)
     else:
-        named = vars(kernels) | vars(mailbox) | vars(sweep) | vars(nested) | vars(elimination)
+        modules = kernels, mailbox, sweep, nested, elimination, chain
+        named = ChainMap(*map(vars, modules))
         library = _call_numba(builder, named[kernel], dtype)
     builder.ret_void()
 

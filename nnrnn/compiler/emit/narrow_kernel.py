@@ -1,5 +1,7 @@
 """Write the LLVM code of one sweep of the narrow layout."""
 
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -7,29 +9,14 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from .. import layout as at
+from ..layout import EACH_STEP, START
 from ..lower.scalars import Scalar
-from ..plan.narrow_loop import NarrowLoop, Tiled, side_by_side
+from ..plan.narrow_loop import NarrowLoop, Tiled
+from ..plan.narrow_order import READ_ANYWHERE, side_by_side
 from . import target
-from .gemm import transposed
 from .operations import Operations
-from .vector import (
-    I32,
-    I64,
-    first_lanes,
-    offset,
-    prefetch,
-    read_at,
-    read_some,
-    shuffle,
-    write_at,
-    write_some,
-)
-
-_CHANGING = "stream", "carried", "saved"
-
-
-def _smaller(builder: Any, a: Any, b: Any) -> Any:
-    return builder.select(builder.icmp_signed("<", a, b), a, b)
+from .tiles import in_pieces, joined, smaller, transposer
+from .vector import I32, I64, first_lanes, offset, read_at, write_at
 
 
 class NarrowKernel:
@@ -38,6 +25,8 @@ class NarrowKernel:
     def __init__(self, builder: Any, code: NarrowLoop, call: Any, part: Any) -> None:
         self.builder, self.code, self.call = builder, code, call
         self.ops = Operations(builder, code.real, code.lanes)
+        # The section that is being written: its operations, its lines, and the steps in a vector.
+        self.wide, self.values, self.steps = self.ops, dict[int, Any](), [I64(0)]
         words = at.BATCH, at.LENGTH, at.PARTS, at.WORK, at.WORK_SIZE, at.KEPT, at.LITERALS
         self.batch, self.length, parts, work, work_size, self.saved, self.arguments = map(
             self._word, words
@@ -49,10 +38,9 @@ class NarrowKernel:
         work = offset(builder, work, part, work_size)
         self.tiles = [builder.add(work, I64(start)) for start in code.tile_offsets()]
         self.inputs = {array[:2]: n for n, array in enumerate(code.arrays)}
-        self.changes: list[bool] = []  # whether each line may differ from step to step
-        for line in code.lines:
-            self.changes.append(line.op in _CHANGING or any(self.changes[arg] for arg in line.args))
-        self.values: list[Any] = [None] * len(code.lines)
+        self.saved_offsets = code.saved_offsets()
+        self.passed = {line: number for number, line in enumerate(code.passed)}
+        self.fixed: dict[int, Any] = {}  # the lines that are the same at every step
 
         self.totals = offset(
             builder, self.totals, part, len(code.totals) * code.itemsize(code.real)
@@ -68,7 +56,7 @@ class NarrowKernel:
         )
         with cgutils.for_range_slice(builder, first, end, I64(1)) as (self.block, _):
             self.first_row = builder.mul(self.block, I64(code.lanes))
-            self.rows = _smaller(builder, builder.sub(self.batch, self.first_row), I64(code.lanes))
+            self.rows = smaller(builder, builder.sub(self.batch, self.first_row), I64(code.lanes))
             self._block()
         nans = builder.bitcast(builder.load(self.nans), ir.IntType(code.lanes))
         with builder.if_then(builder.icmp_unsigned("!=", nans, nans.type(0))):
@@ -99,8 +87,11 @@ class NarrowKernel:
     def _write(self, start: Any, element: Any, dtype: str, value: Any) -> None:
         address = offset(self.builder, start, element, self.code.lanes * self.code.itemsize(dtype))
         write_at(self.builder, address, self.ops.before_store(value, dtype))
-        if self.code.is_backward:  # which writes nothing but gradients
-            is_nan = self.builder.fcmp_unordered("uno", value, value)
+        self._note_nan(value)
+
+    def _note_nan(self, value: Any) -> None:
+        for piece in in_pieces(self.builder, value, self.code.lanes) * self.code.is_backward:
+            is_nan = self.builder.fcmp_unordered("uno", piece, piece)  # it writes only gradients
             self.builder.store(self.builder.or_(self.builder.load(self.nans), is_nan), self.nans)
 
     def _move(self, number: int, first_step: Any = None, steps: Any = None) -> None:
@@ -116,7 +107,7 @@ class NarrowKernel:
             self.tiles[number] = start
         elif array.size:
             is_read = array.role in ("stream", "carried", "context")
-            mover = _transposer(builder.module, self.code.lanes, itemsize, is_read)
+            mover = transposer(builder.module, self.code.lanes, itemsize, is_read)
             ahead = builder.mul(columns, I64(-itemsize if self.code.is_backward else itemsize))
             builder.call(mover, [start, stride, self.rows, columns, self.tiles[number], ahead])
 
@@ -143,7 +134,8 @@ class NarrowKernel:
         places += [(self.tiles[-1], I64(k)) for k in range(len(code.totals))]
         for place in places:
             self._write(*place, code.real, ops.number(0, code.real))
-        self._lines(changing=False)
+        self.values = self.fixed
+        self._lines(START)
 
         span = I64(code.span)
         chunks = builder.udiv(builder.add(self.length, I64(code.span - 1)), span)
@@ -158,14 +150,12 @@ class NarrowKernel:
                 builder.ret_void()
             first = builder.mul(self._in_order(loop.index, chunks), span)
             sums = self._chunk(
-                first, _smaller(builder, span, builder.sub(self.length, first)), terms
+                first, smaller(builder, span, builder.sub(self.length, first)), terms
             )
             for place, total in zip(places, sums, strict=True):
-                self._write(
-                    *place,
-                    code.real,
-                    builder.fadd(self._read(*place, code.real), builder.load(total)),
-                )
+                pieces = in_pieces(builder, builder.load(total), code.lanes)
+                pieces.append(self._read(*place, code.real))
+                self._write(*place, code.real, reduce(builder.fadd, pieces))
             if code.stops_itself:
                 with builder.if_then(builder.icmp_signed("<", self._word(at.LENGTH), self.length)):
                     loop.do_break()
@@ -194,35 +184,9 @@ class NarrowKernel:
         builder, code, ops = self.builder, self.code, self.ops
         for number, _ in self._having(*(("stream", "emitted") if code.lanes == 1 else ("stream",))):
             self._move(number, first, steps)
-        sums = [cgutils.alloca_once_value(builder, ops.number(0, code.real)) for _ in terms]
-        saved_offsets = code.saved_offsets()
-        with cgutils.for_range(builder, steps) as loop:
-            self.step = self._in_order(loop.index, steps)
-            if code.stops_itself:  # such a sweep is given a single block
-                running = builder.bitcast(builder.load(self.state[0, 0]), ir.IntType(code.lanes))
-                with builder.if_then(builder.icmp_unsigned("==", running, running.type(0))):
-                    taken = builder.add(first, self.step)
-                    write_at(builder, builder.add(self.call, I64(8 * at.LENGTH)), taken)
-                    loop.do_break()
-            record = offset(builder, builder.add(first, self.step), self.block, self.length)
-            record = offset(builder, self.saved, record, saved_offsets[-1])
-            self.saved_at = [builder.add(record, I64(start)) for start in saved_offsets]
-            self._lines(changing=True)
-            for start, line, dtype in zip(
-                self.saved_at, code.saves, code.saved_types, strict=False
-            ):
-                self._write(start, I64(0), dtype, self.values[line])
-            for number, array in self._having("emitted"):
-                for k, line in enumerate(array.lines):
-                    element = offset(builder, I64(k), self.step, array.size)
-                    self._write(self.tiles[number], element, array.dtype, self.values[line])
-            for _, array in self._having("final"):
-                for k, line in enumerate(array.lines):
-                    builder.store(self.values[line], self.state[array.number, k])
-            for total, line in zip(sums, terms, strict=True):
-                builder.store(
-                    ops.combine("sum", code.real, builder.load(total), self.values[line]), total
-                )
+        self.first, sums = first, dict[int, Any]()
+        for section in sorted({EACH_STEP, *code.sections} - {START}):
+            self._section(section, steps, terms, sums)
         for number, _ in self._having("emitted") if code.lanes > 1 else ():
             self._move(number, first, steps)
         for part in self.state.values() if code.is_backward else ():  # as in `Vectors.flushed`
@@ -231,32 +195,123 @@ class NarrowKernel:
                 "<", ops.apply("absolute", code.real, code.real, grad), tiny
             )
             builder.store(builder.select(is_tiny, ops.number(0, code.real), grad), part)
-        return sums
+        return [sums[line] for line in terms]
 
-    def _lines(self, changing: bool) -> None:
+    def _section(self, section: int, steps: Any, terms: list[int], sums: dict[int, Any]) -> None:
+        """A loop over the steps of a chunk. It adds a register to `sums` for each of its terms."""
+        builder, code = self.builder, self.code
+        count = 1 if section == EACH_STEP else code.steps_in_a_vector
+        ops = self.wide = Operations(builder, code.real, count * code.lanes)
+        self.values, zero = {}, ops.number(0, code.real)
+
+        def is_here(line: int) -> bool:
+            return (code.sections[line] or EACH_STEP) == section
+
+        own = {line: cgutils.alloca_once_value(builder, zero) for line in terms if is_here(line)}
+        sums |= own
+        turns = builder.udiv(builder.add(steps, I64(count - 1)), I64(count))
+        with cgutils.for_range(builder, turns) as loop:
+            index = builder.mul(loop.index, I64(count))
+            if code.stops_itself:  # such a sweep is given a single block, and has a single section
+                running = builder.bitcast(builder.load(self.state[0, 0]), ir.IntType(code.lanes))
+                with builder.if_then(builder.icmp_unsigned("==", running, running.type(0))):
+                    taken = builder.add(self.first, index)
+                    write_at(builder, builder.add(self.call, I64(8 * at.LENGTH)), taken)
+                    loop.do_break()
+            # Lanes past the last step are given its address. They are written first, and not summed.
+            last = builder.sub(steps, I64(1))
+            later = [smaller(builder, builder.add(index, I64(k)), last) for k in range(1, count)]
+            self.steps = [index, *later] if later else [self._in_order(index, steps)]
+            real = builder.mul(builder.sub(steps, index), I64(code.lanes))
+            is_real = first_lanes(builder, zero.type, real) if later else ops.number(1, "bool")
+            self._lines(section)
+            for line in filter(is_here, code.passed):
+                value = ops.before_store(self.values[line], code.lines[line].dtype)
+                write_at(builder, self._passed_at(line), value)
+            for number, array in self._having("emitted"):
+                for k, line in enumerate(array.lines):
+                    if is_here(line):
+                        value = self._value(line)
+                        self._write_steps(partial(self._in_tile, number, k), array.dtype, value)
+                        if code.is_backward:
+                            self._note_nan(builder.select(is_real, value, value.type(None)))
+            for line, total in own.items():
+                term = builder.select(is_real, self._value(line), zero)
+                builder.store(ops.combine("sum", code.real, builder.load(total), term), total)
+            if section == EACH_STEP:
+                self._carry()
+
+    def _carry(self) -> None:
+        """Save the old state, and store the new one."""
+        builder, code = self.builder, self.code
+        for k, (line, dtype) in enumerate(zip(code.saves, code.saved_types, strict=False)):
+            self._write_steps(partial(self._saved_at, k), dtype, self._value(line))
+        for _, array in self._having("final"):
+            for k, line in enumerate(array.lines):
+                builder.store(self._value(line), self.state[array.number, k])
+
+    def _in_tile(self, number: int, element: int, step: Any) -> Any:
+        array = self.code.arrays[number]
+        index = offset(self.builder, I64(element), step, array.size)
+        size = self.code.lanes * self.code.itemsize(array.dtype)
+        return offset(self.builder, self.tiles[number], index, size)
+
+    def _saved_at(self, number: int, step: Any) -> Any:
+        builder, offsets = self.builder, self.saved_offsets
+        record = offset(builder, builder.add(self.first, step), self.block, self.length)
+        return offset(builder, builder.add(self.saved, I64(offsets[number])), record, offsets[-1])
+
+    def _passed_at(self, line: int) -> Any:
+        """Where a line that passes from one section to another lies. Its steps are neighbours."""
+        size = self.code.lanes * self.code.itemsize(self.code.lines[line].dtype)
+        start = self.tiles[len(self.code.arrays) + self.passed[line]]
+        return offset(self.builder, start, self.steps[0], size)
+
+    def _read_steps(self, address_of: Callable[[Any], Any], dtype: str) -> Any:
+        kind = self.ops.stored_type(dtype)
+        pieces = [read_at(self.builder, kind, address_of(step)) for step in self.steps]
+        return self.wide.after_load(joined(self.builder, pieces), dtype)
+
+    def _write_steps(self, address_of: Callable[[Any], Any], dtype: str, value: Any) -> None:
+        pieces = in_pieces(self.builder, self.wide.before_store(value, dtype), self.code.lanes)
+        for step, piece in reversed(list(zip(self.steps, pieces, strict=True))):
+            write_at(self.builder, address_of(step), piece)
+
+    def _value(self, position: int) -> Any:
+        """A line, for the steps that this section is at."""
+        if position not in self.values:
+            line = self.code.lines[position]
+            if line.op in READ_ANYWHERE:
+                value = self._line(line)
+            elif position in self.passed:
+                kind, address = self.wide.stored_type(line.dtype), self._passed_at(position)
+                value = self.wide.after_load(read_at(self.builder, kind, address), line.dtype)
+            else:
+                value = joined(self.builder, [self.fixed[position]] * len(self.steps))
+            self.values[position] = value
+        return self.values[position]
+
+    def _lines(self, section: int) -> None:
         lines = self.code.lines
-        positions = [p for p in range(len(lines)) if self.changes[p] == changing]
+        positions = [p for p, own in enumerate(self.code.sections) if own == section]
+        positions = [p for p in positions if lines[p].op not in READ_ANYWHERE]
         width = target.host().vector_bytes // self.code.itemsize(self.code.real)
-        for group in side_by_side(lines, positions, width if self.code.lanes == 1 else 1):
+        for group in side_by_side(lines, positions, width // self.wide.lanes):
             if len(group) == 1:
                 self.values[group[0]] = self._line(lines[group[0]])
             else:
                 self._together(group)
 
     def _together(self, group: list[int]) -> None:
-        """A single row leaves lanes free, so each of these lines of one function takes one."""
+        """Few rows leave lanes free, so these lines of one function share a vector."""
         builder, lines = self.builder, [self.code.lines[position] for position in group]
         count, op, dtype = 1 << (len(lines) - 1).bit_length(), lines[0].op, lines[0].dtype
-        ops, args = Operations(builder, self.code.real, count), []
-        for column in zip(*(line.args for line in lines), strict=True):
-            vector = ops.number(1, dtype)
-            for lane, arg in enumerate(column):
-                number = builder.extract_element(self.values[arg], I32(0))
-                vector = builder.insert_element(vector, number, I32(lane))
-            args.append(vector)
-        result = ops.apply(op, dtype, dtype, *args)
-        for lane, position in enumerate(group):
-            self.values[position] = shuffle(builder, result, result, [lane])
+        spare = [self.ops.number(1, dtype)] * (count - len(lines))
+        columns = zip(*(line.args for line in lines), strict=True)
+        args = [joined(builder, [*map(self._value, column), *spare]) for column in columns]
+        ops = Operations(builder, self.code.real, count * self.code.lanes)
+        pieces = in_pieces(builder, ops.apply(op, dtype, dtype, *args), self.code.lanes)
+        self.values.update(zip(group, pieces, strict=False))
 
     def _line(self, line: Scalar) -> Any:
         builder, code, ops = self.builder, self.code, self.ops
@@ -275,17 +330,14 @@ class NarrowKernel:
             case "carried", source:
                 return builder.load(self.state[source])
             case "saved", (index,):
-                return self._read(self.saved_at[index], I64(0), line.dtype)
-            case "stream" | "context", (number, k):
-                array = self.inputs[line.op, number]
-                element = (
-                    I64(k)
-                    if line.op == "context"
-                    else offset(builder, I64(k), self.step, code.arrays[array].size)
-                )
-                return self._read(self.tiles[array], element, line.dtype)
-        args = [self.values[arg] for arg in line.args]
-        return ops.apply(line.op, line.dtype, code.lines[line.args[-1]].dtype, *args)
+                return self._read_steps(partial(self._saved_at, index), line.dtype)
+            case "stream", (number, k):
+                array = self.inputs["stream", number]
+                return self._read_steps(partial(self._in_tile, array, k), line.dtype)
+            case "context", (number, k):
+                return self._read(self.tiles[self.inputs["context", number]], I64(k), line.dtype)
+        args = list(map(self._value, line.args))
+        return self.wide.apply(line.op, line.dtype, code.lines[line.args[-1]].dtype, *args)
 
     def _collect_totals(self) -> None:
         """Add this block's real rows to the part's totals."""
@@ -300,51 +352,3 @@ class NarrowKernel:
                 ops.across_lanes("sum", code.real, total), ops.read_one(address, code.real)
             )
             write_at(builder, address, builder.extract_element(total, I32(0)))
-
-
-def _transposer(module: Any, lanes: int, itemsize: int, is_read: bool) -> Any:
-    """The function that copies `columns` elements of `rows` rows into a tile, or out of it.
-
-    Lanes past the last row repeat it. They compute the same values, so they may write them too.
-    """
-    name = f"{'read' if is_read else 'write'}_tile_{itemsize}"
-    if name in module.globals:
-        return module.globals[name]
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 6), name)
-    function.linkage = "internal"
-    function.attributes.add("noinline")
-    start, stride, rows, columns, tile, ahead = function.args
-    builder = ir.IRBuilder(function.append_basic_block())
-    kind = ir.VectorType(ir.FloatType() if itemsize == 4 else ir.DoubleType(), lanes)
-    last = builder.sub(rows, I64(1))
-    starts = [offset(builder, start, _smaller(builder, I64(i), last), stride) for i in range(lanes)]
-
-    def square(column: Any, count: Any) -> None:
-        in_array = [offset(builder, row, column, itemsize) for row in starts]
-        in_tile = [
-            offset(builder, tile, builder.add(column, I64(i)), lanes * itemsize)
-            for i in range(lanes)
-        ]
-        for address in in_array if lanes * itemsize >= 32 else ():  # for the next chunk
-            prefetch(builder, builder.add(address, ahead))
-        block = [
-            read_some(builder, kind, address, count)
-            if is_read and count
-            else read_at(builder, kind, address)
-            for address in (in_array if is_read else in_tile)
-        ]
-        for address, vector in zip(
-            in_tile if is_read else in_array, transposed(builder, block), strict=True
-        ):
-            if count and not is_read:
-                write_some(builder, address, count, vector)
-            else:
-                write_at(builder, address, vector)
-
-    whole = builder.and_(columns, I64(-lanes))
-    with cgutils.for_range_slice(builder, I64(0), whole, I64(lanes)) as (column, _):
-        square(column, None)
-    with builder.if_then(builder.icmp_signed("<", whole, columns)):
-        square(whole, builder.sub(columns, whole))
-    builder.ret_void()
-    return function

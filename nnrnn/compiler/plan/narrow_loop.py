@@ -8,7 +8,7 @@ computes each step again from it. Inputs and outputs pass, a chunk of steps at a
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,8 +17,8 @@ from ...trace import Sweep, TracedStep
 from ...trace.graph import Node
 from ...trace.unbatched import totals_in
 from ..layout import LINE, round_up, stored_as
-from ..lower.costs import COSTLY
 from ..lower.scalars import BOOL, Scalar, Scalars, is_smooth
+from .narrow_order import sections_of
 
 _TILE_BYTES = 24_000  # all tiles of a chunk should stay in the fastest cache
 
@@ -61,6 +61,9 @@ class NarrowLoop(NamedTuple):
     totals: Lines
     saves: Lines  # what the forward sweep saves at each step
     saved_types: tuple[str, ...]
+    steps_in_a_vector: int  # this and the next two are explained in narrow_order.py
+    sections: tuple[int, ...]
+    passed: Lines
 
     def itemsize(self, dtype: str) -> int:
         return stored_as(np.dtype(dtype), np.dtype(self.real)).itemsize
@@ -69,17 +72,16 @@ class NarrowLoop(NamedTuple):
     def span(self) -> int:
         """The steps in a chunk."""
         size = sum(a.size * self.itemsize(a.dtype) for a in self.arrays if a.is_stepwise)
+        size += sum(self.itemsize(self.lines[line].dtype) for line in self.passed)
         return min(256, max(16, _TILE_BYTES // (1 + size * self.lanes) // 16 * 16))
 
     def tile_offsets(self) -> list[int]:
-        """Where each tile starts in a part's working memory, and where the last one ends."""
-        offsets, span = [0], self.span
-        for array in self.arrays:
-            elements = round_up(array.size * (span if array.is_stepwise else 1), self.lanes)
-            offsets.append(
-                offsets[-1] + round_up(elements * self.lanes * self.itemsize(array.dtype), LINE)
-            )
-        return offsets
+        """Where each array's tile starts in working memory, then each passed line's, and the end."""
+        span = self.span
+        tiles = [(a.size * (span if a.is_stepwise else 1), a.dtype) for a in self.arrays]
+        tiles += [(span, self.lines[line].dtype) for line in self.passed]
+        sizes = [round_up(n, self.lanes) * self.lanes * self.itemsize(dtype) for n, dtype in tiles]
+        return [0, *itertools.accumulate(round_up(size, LINE) for size in sizes)]
 
     def saved_offsets(self) -> list[int]:
         """The same for the saved values of one step of one block."""
@@ -87,29 +89,11 @@ class NarrowLoop(NamedTuple):
         return np.cumsum([0, *sizes]).tolist()  # type: ignore[no-any-return]
 
 
-def side_by_side(lines: Sequence[Scalar], positions: list[int], most: int) -> Iterator[list[int]]:
-    """These lines in a valid order, in groups of costly functions that do not wait for each other.
-
-    A line's level counts the costly functions in the longest chain that ends with it.
-    """
-    levels: dict[int, int] = {}
-    groups: dict[tuple[int, bool, str, str], list[int]] = {}
-    for position in positions:
-        op, dtype, args, _ = lines[position]
-        is_costly = most > 1 and op in COSTLY
-        levels[position] = level = is_costly + max([levels.get(arg, 0) for arg in args], default=0)
-        key = (level, False, op, dtype) if is_costly else (level, True, "", "")
-        groups.setdefault(key, []).append(position)
-    for (_, is_cheap, _, _), group in sorted(groups.items()):
-        size = 1 if is_cheap else most
-        yield from (group[start : start + size] for start in range(0, len(group), size))
-
-
 class NarrowPlan:
     """The kernels of a trace. With `masked`, each sweep reads the mask as stream number -1."""
 
-    def __init__(self, trace: TracedStep, lanes: int, masked: bool) -> None:
-        self._real, self._lanes = trace.graph.dtype, lanes
+    def __init__(self, trace: TracedStep, lanes: int, masked: bool, most_lanes: int) -> None:
+        self._real, self._lanes, self._most_lanes = trace.graph.dtype, lanes, most_lanes
         self._weight_count = len(trace.weights)
         forward, backward = trace.forward, trace.backward
         self.scalars = Scalars(is_smooth([*forward.updated, *forward.emitted]))
@@ -203,6 +187,8 @@ class NarrowPlan:
                     read.append(Tiled(role, number, node.size, node.dtype.name, position=place))
         table = itertools.count(next(table) + self._weight_count)
         arrays = (*read, *(a._replace(lines=moved(a.lines), position=next(table)) for a in written))
+        state = [line for array in arrays if array.role == "final" for line in array.lines]
+        steps = 1 if sweep.stops_itself else max(1, self._most_lanes // self._lanes)
         return NarrowLoop(
             self._real.name,
             self._lanes,
@@ -215,4 +201,6 @@ class NarrowPlan:
             moved(totals),
             moved(saves),
             tuple(self.scalars.lines[line].dtype for line in self._saved),
+            steps,
+            *sections_of(lines, [*state, *moved(saves)], steps),
         )

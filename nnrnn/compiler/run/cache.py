@@ -28,7 +28,13 @@ _GENERATOR = (
     *("layout", "plan.narrow_loop", "plan.wide_loop", "emit.build", "emit.elimination"),
     *("emit.gemm", "emit.kernels", "emit.mailbox", "emit.narrow_kernel", "emit.nested"),
     *("emit.operations", "emit.sweep", "emit.target", "emit.vector", "emit.vector_math"),
-    *("emit.wide_kernel", ".autograd.ops.elimination"),
+    *(
+        "emit.chain",
+        "emit.tiles",
+        "emit.wide_kernel",
+        "plan.narrow_order",
+        ".autograd.ops.elimination",
+    ),
 )
 # The functions that LLVM may call in the C library, if the processor has no instruction.
 _FROM_C = re.compile(

@@ -22,7 +22,7 @@ from ..layout import (
     stored_as,
 )
 from .memory import Heap, Lease, Pool
-from .threads import partner, run_interruptibly, run_parts
+from .threads import give_way, run_interruptibly, run_parts, wake
 
 Arrays: TypeAlias = Sequence[np.ndarray]
 
@@ -34,10 +34,12 @@ class Launch:
     Attributes:
         kernel: The address of the kernel that each part of the batch runs.
         words: The 64-bit words of its arguments that never change, from `layout.BATCH` on.
+        owner: What must stay alive, because those words point into its memory.
         parts: The number of threads.
         work_size: The bytes of working memory for all parts.
         results: The shape and dtype of each array that the kernel writes.
         constants: Computes from the inputs what the kernel needs of the weights, if anything.
+        shared: Those constants as tracers.
         is_long: Whether it runs so long that Ctrl-C must be able to stop it.
         allocate: Makes a result: `np.zeros` where the kernel leaves elements out.
         has_partner: Whether a second thread takes half of each large product.
@@ -47,10 +49,12 @@ class Launch:
 
     kernel: int
     words: list[int]
+    owner: Any
     parts: int
     work_size: int
     results: list[tuple[tuple[int, ...], np.dtype]]
     constants: Callable[[Arrays], list[np.ndarray]] | None
+    shared: Sequence[Unbatched]
     is_long: bool
     allocate: Callable[..., np.ndarray] = np.empty
     has_partner: bool = False
@@ -81,12 +85,16 @@ class Launch:
             The emitted streams, last carried values, row sums and sums over the batch, and for a
             backward sweep whether any of them holds NaN.
         """
+        constants = self.constants(inputs) if self.constants else ()
+        results, found_nan = self.call(inputs, constants, mask, saved, heap)
+        return self.finish(results) if self.finish else results, found_nan
+
+    def call(
+        self, inputs: Arrays, constants: Arrays, mask: Any, saved: Lease | None, heap: Heap | None
+    ) -> tuple[list[np.ndarray], int]:
+        """The same, without the NumPy calls that come before and after the kernel."""
         results = list(starmap(self.allocate, self.results))
-        arrays = (
-            *(map(self.prepare, inputs) if self.prepare else inputs),
-            *results,
-            *(self.constants(inputs) if self.constants else ()),
-        )
+        arrays = (*(map(self.prepare, inputs) if self.prepare else inputs), *results, *constants)
         call, address = block = self._pool.take()
         self._turn = turn = 1 - self._turn
         work, table = address + CALL_BYTES, id(arrays) + TUPLE_HEADER
@@ -96,7 +104,7 @@ class Launch:
             call, 0, 0, 0, turn, work, kept, flags, table, address, owner, self._packed_words
         )
         if self.has_partner:
-            call[PARTNER], call[GIVE_WAY] = partner()
+            call[PARTNER], call[GIVE_WAY] = wake(0), give_way()
         if self.is_long:
             run_interruptibly(self.kernel, block, self.parts)
         else:
@@ -105,7 +113,7 @@ class Launch:
             raise MemoryError("a loop inside a step has no memory left to save its steps in")
         found_nan = call[FOUND_NAN]
         self._pool.give_back(block)
-        return self.finish(results) if self.finish else results, found_nan
+        return results, found_nan
 
 
 def result_types(sweep: Sweep, real: np.dtype, batch: int, length: int) -> list[Any]:

@@ -25,6 +25,7 @@ class Pool:
     """Hands out blocks of at least `size` bytes. Pools of similar sizes share their blocks."""
 
     def __init__(self, size: int) -> None:
+        self.size = size
         size += 4 * LINE  # products read whole vectors, even past the end of the last row
         self._idle = _idle[size.bit_length()]
         self._size = 1 << size.bit_length() if self._idle.maxlen else round_up(size, LINE)
@@ -37,6 +38,9 @@ class Pool:
             raw = np.zeros(self._size + LINE, np.uint8)
             aligned = raw[-raw.ctypes.data % LINE :][: self._size]
             return Block(aligned.data.cast("q"), aligned.ctypes.data)
+
+    def lease(self) -> "Lease":
+        return Lease(self, self.take())
 
 
 class Lease:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ...trace import TracedStep
 from ...trace.unbatched import totals_in
+from ..emit import target
 from ..layout import LINE, round_up
 from ..lower.costs import LONG_CALL
 from ..plan.narrow_loop import NarrowPlan
@@ -17,11 +18,13 @@ class NarrowProgram:
     """The sweeps of a trace, for blocks of `lanes` rows. Each is compiled when it first runs."""
 
     def __init__(self, trace: TracedStep, lanes: int, masked: bool) -> None:
-        plan = NarrowPlan(trace, lanes, masked)
+        native = target.host().vector_bytes // trace.graph.dtype.itemsize
+        plan = NarrowPlan(trace, lanes, masked, native)
         self.real, self.lanes, self.loops = trace.graph.dtype, lanes, plan.loops
         self.saved_size = plan.loops[0].saved_offsets()[-1]  # for each step of each block
         self._sweeps: Any = trace.forward, trace.backward
-        self._constants = stored_constants(plan.scalars.constants, trace.weights, self.real)
+        self._shared = plan.scalars.constants
+        self._constants = stored_constants(self._shared, trace.weights, self.real)
         self._arguments = np.array(list(map(float, plan.scalars.arguments)))
         self._kernels: dict[int, int] = {}
 
@@ -43,6 +46,7 @@ class NarrowProgram:
         return Launch(
             self._kernels[number],
             [batch, length, parts, size, self._arguments.ctypes.data],
+            self._arguments,
             parts,
             parts * size,
             [
@@ -50,6 +54,7 @@ class NarrowProgram:
                 ((parts, len(loop.totals)), self.real),
             ],
             self._constants,
+            self._shared,
             -(-batch // self.lanes) * length * (20 + len(loop.lines)) > LONG_CALL,
             prepare=np.ascontiguousarray,
             finish=add_up_parts,

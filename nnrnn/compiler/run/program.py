@@ -38,7 +38,7 @@ class Narrow(NamedTuple):
     parts: int
 
 
-class _Batches:
+class Batches:
     """The launches for batches of one size. Each is made, and so compiled, when it first runs.
 
     Attributes:
@@ -55,8 +55,8 @@ class _Batches:
         self.threads, self.mask_dtype = threads, mask_dtype
 
 
-#: What the backward sweep needs of the forward one: its `_Batches`, mask and saved values.
-Call: TypeAlias = tuple[_Batches, Any, Lease | None, Heap | None]
+#: What the backward sweep needs of the forward one: its `Batches`, mask and saved values.
+Call: TypeAlias = tuple[Batches, Any, Lease | None, Heap | None]
 
 
 class Program:
@@ -69,18 +69,18 @@ class Program:
 
     def __init__(self, trace: TracedStep, may_unroll: bool = True) -> None:
         # Each check becomes a row sum that counts its failures, at the end of the forward results.
-        graph, self._errors = trace.graph, [error for _, error in trace.range_checks]
+        graph, self.errors = trace.graph, [error for _, error in trace.range_checks]
         counts = [graph.cast(graph.any(node), graph.dtype) for node, _ in trace.range_checks]
-        self._trace = trace = trace._replace(forward=trace.forward._replace(row_sums=counts))
+        self.trace = trace = trace._replace(forward=trace.forward._replace(row_sums=counts))
         self._sweeps = [sweep for sweep in (trace.forward, trace.backward) if sweep]
         self.weight_shapes = [weight.shape for weight in trace.weights]
         totals = trace.backward.totals if trace.backward else []
         self._finish_totals = _finisher(totals, trace.weights)
         self._is_computed = [not total.total for total in totals]
         last = self._sweeps[-1]
-        self._first_sum = len(last.emitted) + len(last.carried) + len(last.row_sums)
+        self.first_sum = len(last.emitted) + len(last.carried) + len(last.row_sums)
         self._may_unroll = may_unroll
-        self._batches: dict[tuple[int, int, int, bool], _Batches] = {}
+        self._batches: dict[tuple[int, int, int, bool], Batches] = {}
         self._wide = WideProgram(trace, _InnerProgram)
         self._narrow = functools.cache(partial(NarrowProgram, trace))
         forget_examples([*trace.weights, *totals, *graph.shared_values()])
@@ -95,25 +95,27 @@ class Program:
         """About how many instructions the narrow layout has in a step of all sweeps."""
         return sum(map(_size_unrolled, self._sweeps))
 
-    def choose(self, batch: int, length: int, records: int, threads: int) -> Narrow | None:
-        """The narrow layout, if that should be faster for this batch, and otherwise None."""
+    def choose(
+        self, batch: int, length: int, records: int, threads: int, gain: int = _WORTH_A_KERNEL
+    ) -> Narrow | None:
+        """The narrow layout, if that should save `gain` cycles on this batch, and otherwise None."""
         wide = self._wide.cycles(batch, length, records, threads)
-        if wide < _WORTH_A_KERNEL or not self._may_unroll or self._unrolled > _MOST_UNROLLED:
+        if wide < gain or not self._may_unroll or self._unrolled > _MOST_UNROLLED:
             return None
-        native = target.host().vector_bytes // self._trace.graph.dtype.itemsize
-        lanes = min([n for n in (1, 4, native // 2) if batch <= n] + [native])
+        native = target.host().vector_bytes // self.trace.graph.dtype.itemsize
+        lanes = min(1 << max(batch - 1, 0).bit_length(), native)
         moved = sum(node.size for s in self._sweeps for node in (*s.streams, *s.emitted))
         blocks, step = math.ceil(batch / lanes), costs.narrow_step(self._unrolled, moved, lanes)
         parts = max(
             1, min(threads, blocks, int(blocks * length * step // (2 * costs.CYCLES_FOR_A_THREAD)))
         )
         cycles = math.ceil(blocks / parts) * length * step
-        return Narrow(lanes, parts) if cycles + _WORTH_A_KERNEL < wide else None
+        return Narrow(lanes, parts) if cycles + gain < wide else None
 
-    def _plan(self, batch: int, length: int, records: int, masked: bool) -> _Batches:
+    def _plan(self, batch: int, length: int, records: int, masked: bool, gain: int) -> Batches:
         is_small = self._wide.cycles(batch, length, records, 1) < 2 * costs.CYCLES_FOR_A_THREAD
         threads = 1 if is_small else get_threads()
-        narrow = self.choose(batch, length, records, threads) if self._can_unroll else None
+        narrow = self.choose(batch, length, records, threads, gain) if self._can_unroll else None
         if narrow is None:
             launch = partial(
                 self._wide.launch,
@@ -128,8 +130,15 @@ class Program:
             program = self._narrow(narrow.lanes, masked)
             launch = partial(program.launch, batch=batch, length=length, parts=narrow.parts)
             saved_size = math.ceil(batch / narrow.lanes) * length * program.saved_size
-            mask_dtype = stored_as(np.dtype(bool), self._trace.graph.dtype)
-        return _Batches(launch, saved_size, None if is_small else threads, mask_dtype)
+            mask_dtype = stored_as(np.dtype(bool), self.trace.graph.dtype)
+        return Batches(launch, saved_size, None if is_small else threads, mask_dtype)
+
+    def fixed(self, batch: int, length: int) -> Batches | None:
+        """The launches for unmasked batches of one size, if they can be links of a `Chain`."""
+        if self._wide.inner or not batch * length:
+            return None
+        batches = self._plan(batch, length, batch * length, False, _WORTH_A_KERNEL // 30)
+        return None if any(batches.launch(n).is_long for n in range(len(self._sweeps))) else batches
 
     def forward(
         self, inputs: Arrays, batch: int, length: int, mask: Any = None
@@ -155,22 +164,22 @@ class Program:
         if batches is None or (batches.threads and batches.threads != get_threads()):
             if len(self._batches) >= _MOST_SIZES:
                 self._batches.clear()
-            batches = self._batches[key] = self._plan(*key)
+            batches = self._batches[key] = self._plan(*key, _WORTH_A_KERNEL)
         if mask is not None:
             mask = np.ascontiguousarray(mask, batches.mask_dtype)
-        saved = Lease(batches.saved, batches.saved.take()) if batches.saved else None
+        saved = batches.saved.lease() if batches.saved else None
         heap = self._heap()
         results, _ = batches.launch(0).run(inputs, mask, saved, heap)
-        if self._errors:
-            self._check([results.pop() for _ in self._errors])
+        if self.errors:
+            self.check([results.pop() for _ in self.errors])
         return results, (batches, mask, saved, heap)
 
     def _heap(self) -> Heap | None:
         return Heap(function_at(shared_kernel("release"))) if self._wide.inner else None
 
-    def _check(self, failures: list[np.ndarray]) -> None:
+    def check(self, failures: list[np.ndarray]) -> None:
         """Raise the error of the first check that failed, since it may have caused the others."""
-        for counts, error in zip(reversed(failures), self._errors, strict=True):
+        for counts, error in zip(reversed(failures), self.errors, strict=True):
             if counts.any():
                 row = int(np.flatnonzero(counts)[0])
                 raise IndexError(error) if isinstance(error, str) else error(row)
@@ -185,8 +194,8 @@ class Program:
         results, found_nan = batches.launch(1).run(inputs, mask, saved, self._heap())
         if self._finish_totals:
             weights = inputs[len(inputs) - len(self.weight_shapes) :]
-            sums = results[self._first_sum :]
-            results[self._first_sum :] = totals = self._finish_totals(*weights, *sums)
+            sums = results[self.first_sum :]
+            results[self.first_sum :] = totals = self._finish_totals(*weights, *sums)
             found_nan = found_nan or any(map(_has_nan, compress(totals, self._is_computed)))
         return results if found_nan else Vetted(results)
 
@@ -210,7 +219,7 @@ class _InnerProgram(Program):
             program = self._narrow(narrow.lanes, False)
             launch, saved = program.launch(number, narrow.lanes, length, 1), [program.saved_size, 0]
         else:
-            rows = min(rows, _WAITING_ROWS) if self._trace.forward.stops_itself else rows
+            rows = min(rows, _WAITING_ROWS) if self.trace.forward.stops_itself else rows
             launch = self._wide.launch(number, rows, length, rows * length, False, 1)
             saved = [0, self._wide.saved_size]
         words = [0] * BATCH + launch.words

@@ -90,7 +90,7 @@ function_at = functools.cache(_KERNEL)
 
 
 @functools.cache
-def _give_way() -> Any:
+def give_way() -> Any:
     """The address of the system's call for giving up the processor."""
     if sys.platform == "win32":
         function = ctypes.windll.kernel32.SwitchToThread
@@ -110,21 +110,16 @@ class _Worker:
     def _work(self) -> None:
         while True:
             self.alarm.get()
-            self._serve(self.mailbox, _give_way(), _PATIENCE)
+            self._serve(self.mailbox, give_way(), _PATIENCE)
 
 
-def _wake(number: int) -> int:
+def wake(number: int) -> int:
     """Have a worker watch its mailbox, and return the mailbox's address."""
     while len(_workers) <= number:
         _workers.append(_Worker())
     if _workers[number].alarm.empty():
         _workers[number].alarm.put(None)
     return _workers[number].mailbox
-
-
-def partner() -> list[int]:
-    """For a job that shares out work of its own: a mailbox, and the function to wait with."""
-    return [_wake(0), _give_way()]
 
 
 def run_parts(kernel: int, call: int, parts: int) -> None:
@@ -134,8 +129,8 @@ def run_parts(kernel: int, call: int, parts: int) -> None:
         return
     jobs = array.array("q", [0, kernel, call, 0, 0])
     for part in range(1, parts):
-        jobs.extend([_wake(part - 1), kernel, call, part, 0])
-    function_at(shared_kernel("launch"))(jobs.buffer_info()[0], _give_way(), parts)
+        jobs.extend([wake(part - 1), kernel, call, part, 0])
+    function_at(shared_kernel("launch"))(jobs.buffer_info()[0], give_way(), parts)
 
 
 def run_interruptibly(kernel: int, call: Block, parts: int) -> None:

@@ -46,7 +46,9 @@ class WideProgram:
         program_for: Makes the program of a loop inside the step.
     """
 
-    def __init__(self, trace: TracedStep, program_for: Callable[[TracedStep], Any]) -> None:
+    least_cycles = costs.CYCLES_FOR_A_THREAD  # for each thread
+
+    def __init__(self, trace: TracedStep, program_for: Callable[..., Any]) -> None:
         plans = Planner(trace).plans
         saved = [buffer for plan in plans for buffer in plan.buffers if buffer.settle() == SAVED]
         self.saved_size = arrange(saved) if saved else 0
@@ -69,9 +71,7 @@ class WideProgram:
         return any(isinstance(item, Call) and item.kernel in kernels for item in chain(*sections))
 
     def _parts(self, records: int, threads: int) -> int:
-        return max(
-            1, min(threads, int(records * self.runners[0].row_cycles // costs.CYCLES_FOR_A_THREAD))
-        )
+        return max(1, min(threads, int(records * self.runners[0].row_cycles // self.least_cycles)))
 
     def cycles(self, batch: int, length: int, records: int, threads: int) -> float:
         """Roughly how long all sweeps take, for `records` unmasked steps."""
@@ -97,10 +97,12 @@ class WideProgram:
         return Launch(
             shared_kernel("sweep"),
             [batch, length, parts, size, runner.address, 0, shard_rows, 0, 0],
+            runner,
             parts,
             parts * size,
             [*result_types(runner.plan.sweep, runner.plan.real, batch, length), *runner.sums],
             self._constants(runner.plan, rows),
+            runner.plan.constants,
             records * runner.row_cycles + length * runner.step_cycles > costs.LONG_CALL,
             allocate=np.zeros if masked else np.empty,
             has_partner=has_partner,
@@ -121,6 +123,13 @@ class WideProgram:
         return with_setups if setups else compute
 
 
+def stateless_launch(trace: TracedStep, batch: int, length: int) -> Launch:
+    """The launch of a step that has no state and no inner loop, with a thread for each row."""
+    program = WideProgram(trace, WideProgram)
+    program.least_cycles = 1  # the threads are awake, and each has its rows in its own cache
+    return program.launch(0, batch, length, batch * length, False, batch)
+
+
 class _Runner:
     """What is fixed about one sweep."""
 
@@ -134,8 +143,14 @@ class _Runner:
             arrange([buffer for buffer in buffers if buffer.space == space])
             for space in (FIXED, CARRY, STEP, CHUNK)
         ]
-        # Records in a chunk: few enough to stay in cache, unless the weights do not anyway.
+        work = [item for section in plan.sections[AHEAD : BEHIND + 1] for item in section]
+        self.multiplications = sum(
+            i.multiplications for i in work if not isinstance(i, LoopBuilder)
+        )
+        # Records in a chunk: few enough to stay in cache, unless the weights do not anyway. Only
+        # products gain from more than the fastest cache holds.
         records = 64 if fixed < 2**20 else 256
+        records = records if self.multiplications else min(records, 1 + 20_000 // chunk)
         running = plan.carries[0].buffer.offset if plan.sweep.stops_itself else -1
         cleared = sum(buffer.size for buffer in plan.summing) * real.itemsize
         self._header = [
@@ -150,10 +165,6 @@ class _Runner:
         self.base_size = 8 * FRAME + fixed + records * (chunk + LINE) + 4 * LINE
         self.row_size = carry + step + chunk + LINE
 
-        work = [item for section in plan.sections[AHEAD : BEHIND + 1] for item in section]
-        self.multiplications = sum(
-            i.multiplications for i in work if not isinstance(i, LoopBuilder)
-        )
         self.step_cycles = _CYCLES_FOR_A_CALL * len(plan.sections[EACH_STEP])
         self.row_cycles = self.multiplications * real.itemsize / (2 * LINE) + sum(
             item.cycles() if isinstance(item, LoopBuilder) else 8 for item in work

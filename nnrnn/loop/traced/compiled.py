@@ -185,14 +185,14 @@ def _restored(parts: list[Array], kinds: list[Any]) -> list[Array]:
     for leading, shape, dtype in kinds:
         array = next(remaining)
         if dtype.kind == "c":
-            array = _joined(array, next(remaining))
+            array = joined(array, next(remaining))
         array = array.astype(dtype, copy=False)
         arrays.append(array.reshape(array.shape[:leading] + shape))
     return [*arrays, *remaining]
 
 
 @on_values
-def _joined(real: Array, imaginary: Array) -> Array:
+def joined(real: Array, imaginary: Array) -> Array:
     array = real.astype(np.promote_types(real.dtype, np.complex64))
     array.imag = imaginary
     return array

@@ -1,0 +1,201 @@
+"""Joins the sweeps of loops, and the NumPy calls around them, into single native calls.
+
+Each call of the log gets a level: an odd one if it can be native, and an even one if it needs
+Python. Each odd level that has a sweep becomes one `Chain`.
+"""
+
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..compiler import Chain, Link, Operand
+from .glue import Glue, Kind, in_memory, kind_of
+from .shortcuts import reshape, same
+from .source import numbers_in
+from .tape import FixedSweep
+from .trace import LARGE, Call, Form, Name, Trace
+
+_MOST_GLUE = 400  # calls in one function; more would take long to compile, and gain little
+_VIEWS = {reshape, np.asarray, np.ascontiguousarray}
+_SILENT = reshape, same, np.asarray, np.empty, operator.getitem
+_BYTES = np.dtype(np.uint8)
+_MEMORY_OF_A_LEASE = operator.attrgetter("block.words.obj")
+
+
+def with_chains(trace: Trace, calls: Sequence[Call], later: set[int]) -> list[Call]:
+    """Calls that give the same values for the names in `later`. Some may no longer be needed."""
+    sweeps = [call.function for call in calls if isinstance(call.function, FixedSweep)]
+    return list(_Levels(trace, calls, later, sweeps[0].real).calls() if sweeps else calls)
+
+
+def is_silent(call: Call) -> bool:
+    """Whether a call is known to give no floating-point warning."""
+    is_chain = isinstance(getattr(call.function, "__self__", None), Chain)
+    return is_chain or call.function in _SILENT
+
+
+class _Levels:
+    def __init__(
+        self, trace: Trace, calls: Sequence[Call], later: set[int], real: np.dtype
+    ) -> None:
+        self._trace, self._forms = trace, trace.forms
+        self._origins: dict[int, int] = {}  # of each view
+        self._kinds: dict[int, Kind] = {}
+        self._parts: dict[int, dict[int, int]] = {}  # the names of each sweep's results
+        self._level: dict[int, int] = {}
+        in_python = 0  # calls in Python keep their order, since some draw numbers or raise errors
+        for call in calls:
+            level = max([self._level.get(n, 0) for n in numbers_in(call[2:4])], default=0)
+            if isinstance(call.function, FixedSweep):
+                self._parts[call.result], level = {}, level | 1
+            elif self._is_part(call):
+                self._parts[call.args[0].number][call.args[1]] = call.result
+            elif self._is_view(call):
+                self._origins[call.result] = self._origin(call.args[0].number)
+            elif len(self._kinds) < _MOST_GLUE and (kind := kind_of(call, self._forms, real)):
+                self._kinds[call.result], level = kind, level | 1
+            else:
+                level = in_python = max(in_python, level + level % 2)
+            self._level[call.result] = level
+        self._calls, self._later = sorted(calls, key=lambda call: self._level[call.result]), later
+
+    def _origin(self, number: int) -> int:
+        return self._origins.get(number, number)
+
+    def _is_part(self, call: Call) -> bool:
+        whole = call.args[0] if call.function is operator.getitem else None
+        return isinstance(whole, Name) and whole.number in self._parts
+
+    def _is_view(self, call: Call) -> bool:
+        if call.function not in _VIEWS or not numbers_in(call.args[:1]):
+            return False
+        old, new = self._forms[call.args[0].number], self._forms[call.result]
+        return old.is_numpy and old.is_contiguous and old.dtype == new.dtype != bool
+
+    def calls(self) -> Iterator[Call]:
+        for _, same in itertools.groupby(self._calls, lambda call: self._level[call.result]):
+            level = list(same)
+            has_sweep = any(call.result in self._parts for call in level)
+            yield from self._as_chain(level) if has_sweep else level
+
+    def _reads(self, calls: Sequence[Call]) -> set[int]:
+        """The names that these calls read, apart from the views among them."""
+        return numbers_in([call[2:4] for call in calls if call.result not in self._origins])
+
+    def _stages(self, level: list[Call]) -> list[list[Call]]:
+        """The calls of each launch. Glue joins the first step of its kind that comes late enough."""
+        stages: list[list[Call]] = []
+        ready: dict[int, int] = {}  # the first stage that can read each name
+        for call in level:
+            sources = map(self._origin, numbers_in(call[2:4]))
+            first, kind = (
+                max([ready.get(n, 0) for n in sources], default=0),
+                self._kinds.get(call.result),
+            )
+            if kind or call.result in self._parts:
+                fits = [kind and self._kinds.get(s[0].result) == kind for s in stages] + [True]
+                first = next(k for k in range(first, len(fits)) if fits[k])
+                stages += [[]] * (first == len(stages))
+                stages[first] = [*stages[first], call]
+                first += bool(kind and kind.size and self._forms[call.result].size == 1)  # a sum
+            ready[call.result] = first
+        return stages
+
+    def _as_chain(self, level: list[Call]) -> Iterator[Call]:
+        """Calls that make the arrays which Python will read, run the chain, and take views."""
+        here, stages = {call.result for call in level}, self._stages(level)
+        outside = self._later | self._reads([c for c in self._calls if c.result not in here])
+        threads = max(c.function.launch.parts for c in level if c.result in self._parts)
+        before: list[Call] = []
+        given: dict[Any, Name] = {}
+        for number in sorted(outside & here):
+            if (origin := self._origin(number)) in here and origin not in given:
+                given[origin] = self._allocate(number, before)
+        links = []
+        for position, stage in enumerate(stages):
+            if kind := self._kinds.get(stage[0].result):
+                glue, others = Glue(kind, self._forms, self._origin), stages[position + 1 :]
+                for call in stage:
+                    glue.add(call)
+                read = outside | self._reads([call for other in others for call in other])
+                links.append(glue.link(set(map(self._origin, read)), threads))
+            else:
+                links.append(self._sweep(stage[0], here))
+        for key, shape, *_ in (o for link in links for o in (*link.operands, link.saved) if o):
+            if isinstance(key, int) and key not in here and not (key in given and shape is None):
+                given[key] = Name(key) if shape is None else self._readable(key, before)
+        arrays = tuple(self._as_array(name, before) for name in given.values())
+        run = Chain(links, list(given)).run
+        yield from before
+        yield Call(self._trace.new(None).name.number, run, arrays, {}, is_kept=True)
+        for call in level:
+            origin = self._origin(call.result)
+            if call.result in self._origins and origin not in here:
+                yield call
+            elif origin in given:
+                yield from self._taken_from(given[origin], call.result)
+
+    def _new(self, calls: list[Call], form: Form, function: Any, *args: Any) -> Name:
+        """Add a call that gives an array like `form`, as a chain holds it."""
+        name = self._trace.new(None).name
+        self._forms[name.number] = form._replace(is_numpy=True, is_scalar=False)
+        calls.append(Call(name.number, function, args, {}, form.size > LARGE))
+        return name
+
+    def _allocate(self, number: int, calls: list[Call]) -> Name:
+        """Make the memory for a name that Python reads."""
+        form = self._forms[number]
+        if form.is_numpy:
+            return self._new(calls, form, np.empty, form.shape, in_memory(form.dtype))
+        sweep = next(c for c in self._calls if number in self._parts.get(c.result, {}).values())
+        calls.append(Call(number, sweep.function.saved.lease, (), {}))
+        return Name(number)
+
+    def _readable(self, number: int, calls: list[Call]) -> Name:
+        """A name from Python as a contiguous array."""
+        form = self._forms[number]
+        if not form.is_numpy or (form.is_contiguous and not form.is_scalar and form.dtype != bool):
+            return Name(number)
+        return self._new(calls, form, np.ascontiguousarray, Name(number), in_memory(form.dtype))
+
+    def _as_array(self, name: Name, calls: list[Call]) -> Name:
+        """The same name, or the memory of the saved values that it stands for."""
+        form = self._forms[name.number]
+        return name if form.is_numpy else self._new(calls, form, _MEMORY_OF_A_LEASE, name)
+
+    def _taken_from(self, memory: Name, number: int) -> list[Call]:
+        """The calls that give a name its own shape and type."""
+        form, shape, calls = self._forms[number], self._forms[memory.number].shape, list[Call]()
+        if form.dtype == bool:
+            memory = self._new(calls, form, np.not_equal, memory, 0)
+            memory = self._new(calls, form, np.asarray, memory)
+        if form.is_scalar:
+            calls.append(Call(number, operator.getitem, (memory, (0,) * len(shape)), {}))
+        elif form.is_numpy:
+            call = (same, (memory,)) if shape == form.shape else (reshape, (memory, form.shape))
+            calls.append(Call(number, *call, {}, form.size > LARGE))
+        return calls
+
+    def _sweep(self, call: Call, here: set[int]) -> Link:
+        sweep, (inputs, constants, saved) = call.function, call.args
+        launch, parts = sweep.launch, self._parts[call.result]
+
+        def read(name: Name) -> Operand:
+            if name.constant is not None:
+                return Operand((launch.prepare or np.asarray)(name.constant))
+            form, origin = self._forms[name.number], self._origin(name.number)
+            is_strided = not (form.is_contiguous or launch.prepare or origin in here)
+            return Operand(origin, None if is_strided else form.shape, form.dtype)
+
+        written = [parts.get(k, (call.result, k)) for k in range(len(launch.results) + 1)]
+        results = [Operand(key, *kind) for key, kind in zip(written, launch.results, strict=False)]
+        memory = Operand(
+            saved.number if saved else written[-1],
+            (sweep.saved.size if sweep.saved else 0,),
+            _BYTES,
+        )
+        operands = [*map(read, inputs), *results, *map(read, constants)]
+        return Link(launch, operands, memory if sweep.saved else None, sweep.refuses_nan)
