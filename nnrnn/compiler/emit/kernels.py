@@ -260,6 +260,24 @@ def product(args: int, frame: int, rows: int, real: float) -> None:
         wait_for(mailbox, job, peek(call, GIVE_WAY))
 
 
+def row_product(args: int, frame: int, rows: int, real: float) -> None:
+    """`c = a @ b` for the matrices in each record. The rows of `c` are padded to whole lines.
+
+    Arguments: a, b, c, the three sizes, the two strides of `a` in elements, and the tile's kernel.
+    """
+    a, b, c = operand(args, frame, 0), operand(args, frame, 2), operand(args, frame, 4)
+    height, depth, columns, size = peek(args, 6), peek(args, 7), peek(args, 8), itemsize(real)
+    down, across, c_row = peek(args, 9) * size, peek(args, 10) * size, _line_stride(size, columns)
+    for record in range(rows):
+        for first in range(0, columns, tile_columns(real)):
+            panel = b[0] + record * b[1] + first * size, columns * size
+            for row in range(0, height, tile_rows()):
+                sizes = min(tile_rows(), height - row), depth, min(tile_columns(real), columns - first)
+                strip = a[0] + record * a[1] + row * down, down, across
+                ends = c[0] + record * c[1] + row * c_row + first * size, c_row, 0, frame, 0
+                call_kernel(peek(args, 11), table_of(sizes + strip + panel + ends), 0, 0)
+
+
 @helper
 def _line_stride(size: int, columns: int) -> int:
     return (columns * size + LINE - 1) // LINE * LINE

@@ -21,8 +21,7 @@ from .vector import I64, call_llvm, primitive, shuffle, size_of, suffix
 
 # log(2) in two parts. The first has so few digits that whole multiples of it are exact.
 _LOG2_HIGH, _LOG2_LOW = 0.693145751953125, 1.42860682030941723212e-6
-
-
+_LOG2 = Fraction("0.693147180559945309417232121458176568")
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291048747")
 
 
@@ -89,6 +88,8 @@ class Lanes:
     def polynomial(self, coefficients: list[float]) -> Lanes:
         """Estrin's scheme, with the constant term first. Its chain is shorter than Horner's."""
         terms, power = list(map(self.lift, coefficients)), self
+        if not coefficients[0]:
+            terms[0] = self.lift(-0.0)  # which can be added to any number without changing it
         while len(terms) > 1:
             pairs = zip(terms[::2], terms[1::2], strict=False)
             terms = [low + high * power for low, high in pairs] + terms[len(terms) // 2 * 2 :]
@@ -114,19 +115,24 @@ def _split_exp(x: Lanes) -> tuple[Lanes, Lanes]:
     """`n + _rounder` and `p`, such that `exp(x) = 2**n * (1 + p)`, with `p` from its series."""
     rounded = x * math.log2(math.e) + _rounder(x)
     n = rounded - _rounder(x)
-    r = x - n * _LOG2_HIGH - n * _LOG2_LOW  # at most log(2) / 2
-    degree = 7 if x.info.bits == 32 else 13
-    return rounded, r + r * r * r.polynomial([1 / math.factorial(k) for k in range(2, degree + 1)])
+    return rounded, _series_of_expm1(x - n * _LOG2_HIGH - n * _LOG2_LOW)
+
+
+def _series_of_expm1(r: Lanes) -> Lanes:
+    """For `r` up to `log(2) / 2`."""
+    degree = 7 if r.info.bits == 32 else 13
+    return r.polynomial([0, *(1 / math.factorial(k) for k in range(1, degree + 1))])
 
 
 def _power_of_two(rounded: Lanes) -> Lanes:
     return rounded.bits("shl", rounded.info.nmant)
 
 
-def _scaled(p: Lanes, rounded: Lanes) -> Lanes:
-    """`2**n * (1 + p)`. As `2**n` may itself be out of range, it is applied in two halves."""
+def _scaled(p: Lanes, rounded: Lanes, q: Lanes | None = None) -> Lanes:
+    """`2**n * (1 + p) * (1 + q)`. As `2**n` may itself be out of range, it is applied in two halves."""
     half = (rounded - _rounder(p)) * 0.5 + _rounder(p)
     scale = _power_of_two(half)
+    scale = scale if q is None else q * scale + scale
     return (p * scale + scale) * _power_of_two(rounded - (half - _rounder(p)))
 
 
@@ -137,8 +143,15 @@ def _within(x: Lanes, limit: float) -> Lanes:
 
 @elementwise
 def exp(x: Lanes) -> Lanes:
-    rounded, p = _split_exp(_within(x, 1.25 * math.log(x.info.max)))  # beyond, it is 0 or infinite
-    return _scaled(p, rounded)
+    """As `_split_exp` and `_scaled`, but all that it can goes into the factor, beside the series."""
+    x = _within(x, 1.25 * math.log(x.info.max))  # beyond, it is 0 or infinite
+    rounded = x * math.log2(math.e) + _rounder(x)
+    n = rounded - _rounder(x)
+    digits = 2 ** (x.info.nmant + 1 - x.info.nexp)  # so that `n * high` is exact
+    high = Fraction(round(_LOG2 * digits), digits)
+    rest = n * float(high - _LOG2)
+    rest = rest + rest * rest * 0.5 if x.info.bits == 32 else rest
+    return _scaled(_series_of_expm1(x - n * float(high)), rounded, rest)
 
 
 @elementwise
@@ -158,28 +171,28 @@ def tanh(x: Lanes) -> Lanes:
     return (e / (e + 2)).call("copysign", x)
 
 
-def _split_log(x: Lanes) -> tuple[Lanes, Lanes]:
-    """`n` and `log(m)`, such that `x = 2**n * m`, for a positive, finite `x`.
+def _split_log(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """`n`, `s` and `q`, such that `x = 2**n * m` and `log(m) = s * q`, for a positive, finite `x`.
 
     With `s = (m - 1) / (m + 1)`, `log(m) = 2 * (s + s**3 / 3 + ...)`.
     """
     info = x.info
-    boost = x.choose("<", info.tiny, 2.0**info.nmant, 1)  # makes a subnormal number normal
-    one = (info.maxexp - 1) << info.nmant
-    m = (x * boost).bits("and_", (1 << info.nmant) - 1).bits("or_", one)  # from 1 to 2
-    field = (x * boost).bits("lshr", info.nmant).bits("or_", one + (info.nmant << info.nmant))
+    one, low = (int(info.dtype.type(a).view(f"i{info.bits // 8}")) for a in (1, math.sqrt(0.5)))
+    normal = x.choose("<", info.tiny, x * 2.0**info.nmant, x)
+    shifted = normal.bits("add", one - low)  # so that `m` lies between the roots of 1/2 and 2
+    m = shifted.bits("and_", (1 << info.nmant) - 1).bits("add", low)
+    field = shifted.bits("lshr", info.nmant).bits("or_", one + (info.nmant << info.nmant))
     n = field - (2.0**info.nmant + info.maxexp - 1) - x.choose("<", info.tiny, info.nmant, 0)
-    n, m = m.choose(">", math.sqrt(2), n + 1, n), m.choose(">", math.sqrt(2), m * 0.5, m)
     s = (m - 1) / (m + 1)
-    return n, s * (s * s).polynomial([2 / k for k in range(1, 10 if info.bits == 32 else 22, 2)])
+    return n, s, (s * s).polynomial([2 / k for k in range(1, 10 if info.bits == 32 else 22, 2)])
 
 
 @elementwise
 def log(x: Lanes) -> Lanes:
-    n, series = _split_log(x)
-    y = n * _LOG2_HIGH + (series + n * _LOG2_LOW)
-    y = x.choose(">", 0, y, x.choose("==", 0, -math.inf, math.nan))
-    return x.choose("==", math.inf, x, y)
+    n, s, series = _split_log(x)
+    # The special cases are chosen while the series is still being summed. It is always finite.
+    whole = x.choose(">", 0, n * _LOG2_HIGH + n * _LOG2_LOW, x.choose("==", 0, -math.inf, math.nan))
+    return s * series + x.choose("==", math.inf, x, whole)
 
 
 @elementwise
@@ -203,9 +216,9 @@ def minimum(a: Lanes, b: Lanes) -> Lanes:
 def power(x: Lanes, p: Lanes) -> Lanes:
     """`2 ** (p * n + p * log2(m))`. The large term, `p * n`, adds no rounding error."""
     size = x.call("fabs")
-    n, series = _split_log(size)
+    n, s, series = _split_log(size)
     n = size.choose("==", 0, -math.inf, size.choose("<", math.inf, n, size))
-    fraction, limit = series * math.log2(math.e), 1.25 * x.info.maxexp
+    fraction, limit = s * math.log2(math.e) * series, 1.25 * x.info.maxexp
     exponent = p * (n + fraction)
     whole = _within(exponent, limit).call("rint")
     rest = p.call("fma", n, 0 - whole) + p * fraction

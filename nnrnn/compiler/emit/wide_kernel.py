@@ -5,29 +5,26 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba.core import cgutils
 
 from ..plan.wide_loop import Line, Walk, WideLoop
 from . import target
 from .operations import Operations
+from .tiles import smaller
 from .vector import (
     I32,
     I64,
-    call_llvm,
     find_operand,
     first_lanes,
     offset,
     prefetch,
     read_at,
     read_some,
+    shuffle,
     size_of,
-    splat,
-    suffix,
     write_at,
     write_some,
 )
-from .vector_math import constant
 
 # Each line is computed in the outermost place that it can be:
 _ONCE, _EACH_ROW, _EACH_RUN, _EACH_VECTOR = range(4)
@@ -40,6 +37,7 @@ class WideKernel:
     def __init__(self, builder: Any, code: WideLoop, args: Any, frame: Any, rows: Any) -> None:
         self.builder, self.code = builder, code
         self.lanes = target.host().vector_bytes // np.dtype(code.real).itemsize
+        self.lanes = min(self.lanes, 1 << (code.run - 1).bit_length()) if code.run else self.lanes
         self.ops = Operations(builder, code.real, self.lanes)
         self.values: dict[int, Any] = {}
         self.depths: list[int] = []
@@ -80,6 +78,7 @@ class WideKernel:
             return read_at(builder, I64, offset(builder, args, I64(index), 8))
 
         self.sizes = [word(axis) for axis in range(code.axes)]
+        self.sizes[-1:] = [I64(code.run)] if code.run else self.sizes[-1:]
         self.strides = [
             [word(code.axes * (1 + w) + k) for k in range(code.axes)]
             for w in range(len(code.walks))
@@ -124,6 +123,11 @@ class WideKernel:
     def _each_vector(self, body: Callable[[], None]) -> None:
         """Whole vectors come first, with no mask, which would stall a load that follows a store."""
         builder, size = self.builder, self.sizes[-1]
+        if self.code.run:
+            for start in range(0, self.code.run, self.lanes):
+                self.column, self.count = I64(start), I64(min(self.lanes, self.code.run - start))
+                body()
+            return
         whole = builder.and_(size, I64(-self.lanes))
         with cgutils.for_range_slice(builder, I64(0), whole, I64(self.lanes)) as (self.column, _):
             self.count = I64(self.lanes)
@@ -199,7 +203,7 @@ class WideKernel:
         return offset(self.builder, self.starts[number], elements, self._itemsize(number))
 
     def _vector_address(self, number: int, line: Line) -> Any:
-        """The address of a contiguous vector, or a vector of the addresses of its elements."""
+        """The address of a contiguous vector, or a list of the addresses of its elements."""
         assert line.walk is not None
         builder, start, size = self.builder, self._run_address(number), self._itemsize(number)
         if self.code.walks[line.walk].inner == 1:
@@ -210,52 +214,52 @@ class WideKernel:
                 prefetch(builder, offset(builder, address, self.places[number][1], 3))
             return address
         step = builder.mul(self.strides[line.walk][-1], I64(size))
-        numbers = ir.VectorType(I64, self.lanes)(list(range(self.lanes)))
-        first = splat(builder, offset(builder, start, self.column, step), self.lanes)
-        return builder.add(first, builder.mul(numbers, splat(builder, step, self.lanes)))
+        first = offset(builder, start, self.column, step)
+        return [offset(builder, first, lane, step) for lane in self._real_lanes()]
+
+    def _real_lanes(self) -> list[Any]:
+        """The number of each lane of this vector. Past its end, that of the last one repeats."""
+        last = self.builder.sub(self.count, I64(1))
+        return [smaller(self.builder, I64(lane), last) for lane in range(self.lanes)]
 
     def _read(self, address: Any, dtype: str) -> Any:
+        """Scattered elements are loaded one by one, since some processors gather very slowly."""
         builder, kind = self.builder, self.ops.stored_type(dtype)
-        if address.type == I64:
-            return self.ops.after_load(read_some(builder, kind, address, self.count), dtype)
-        pointers = builder.inttoptr(address, ir.VectorType(kind.element.as_pointer(), self.lanes))
-        name, mask = (
-            f"llvm.masked.gather.{suffix(kind)}.v{self.lanes}p0",
-            first_lanes(builder, kind, self.count),
-        )
-        return self.ops.after_load(
-            call_llvm(builder, name, kind, pointers, I32(1), mask, kind(None)), dtype
-        )
+        if isinstance(address, list):
+            vector = kind(None)
+            for lane, place in enumerate(address):
+                number = read_at(builder, kind.element, place)
+                vector = builder.insert_element(vector, number, I32(lane))
+        else:
+            vector = read_some(builder, kind, address, self.count)
+        return self.ops.after_load(vector, dtype)
 
     def _load(self, number: int, line: Line) -> Any:
         if self.depths[number] < _EACH_VECTOR:
             return self.ops.read_one(self._run_address(number), line.dtype)
         return self._read(self._vector_address(number, line), line.dtype)
 
-    def _addresses(self, number: int, start: Any, positions: Any) -> Any:
-        steps = self.builder.mul(positions, constant(positions.type, self._itemsize(number)))
-        return self.builder.add(splat(self.builder, start, self.lanes), steps)
+    def _addresses(self, number: int, start: Any, positions: Any) -> list[Any]:
+        builder = self.builder
+        picked = [builder.extract_element(positions, lane) for lane in self._real_lanes()]
+        return [offset(builder, start, position, self._itemsize(number)) for position in picked]
 
     def _lookup(self, number: int, line: Line, positions: Any, each_lane: bool) -> Any:
         start = self.starts[number]
         start = read_at(self.builder, I64, start) if line.is_indirect else start
-        addresses = self._addresses(number, start, positions)
         if each_lane:
-            return self._read(addresses, line.dtype)
-        return self.ops.read_one(self.builder.extract_element(addresses, I32(0)), line.dtype)
+            return self._read(self._addresses(number, start, positions), line.dtype)
+        position = self.builder.extract_element(positions, I32(0))
+        address = offset(self.builder, start, position, self._itemsize(number))
+        return self.ops.read_one(address, line.dtype)
 
-    def _write_one(self, line: Line, address: Any, value: Any, lane: Any = None) -> None:
-        ops = self.ops
+    def _write_one(self, line: Line, address: Any, value: Any, lane: int = 0) -> None:
+        ops = Operations(self.builder, self.code.real, 1)
+        value = shuffle(self.builder, value, value, [lane])
         if line.adds_to_memory:
-            value = ops.combine(
-                str(line.combine), line.dtype, ops.read_one(address, line.dtype), value
-            )
-        stored = ops.before_store(value, line.dtype)
-        write_at(
-            self.builder,
-            address,
-            self.builder.extract_element(stored, I32(0) if lane is None else lane),
-        )
+            old = ops.read_one(address, line.dtype)
+            value = ops.combine(str(line.combine), line.dtype, old, value)
+        write_at(self.builder, address, ops.before_store(value, line.dtype))
 
     def _store(self, number: int, line: Line, value: Any) -> None:
         builder, ops = self.builder, self.ops
@@ -266,7 +270,7 @@ class WideKernel:
             combined = ops.combine(str(line.combine), line.dtype, total, value)
             inside = first_lanes(builder, value.type, self.count)
             builder.store(builder.select(inside, combined, total), self.totals[number])
-        elif (address := self._vector_address(number, line)).type == I64:
+        elif not isinstance(address := self._vector_address(number, line), list):
             if line.adds_to_memory:
                 value = ops.combine(
                     str(line.combine), line.dtype, self._read(address, line.dtype), value
@@ -280,6 +284,6 @@ class WideKernel:
 
     def _write_each(self, line: Line, addresses: Any, value: Any) -> None:
         """One lane at a time, since several may have the same address."""
-        builder = self.builder
-        with cgutils.for_range(builder, self.count) as loop:
-            self._write_one(line, builder.extract_element(addresses, loop.index), value, loop.index)
+        for lane, address in enumerate(addresses):
+            with self.builder.if_then(self.builder.icmp_signed("<", I64(lane), self.count)):
+                self._write_one(line, address, value, lane)

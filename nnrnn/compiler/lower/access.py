@@ -58,6 +58,22 @@ class Access(NamedTuple):
         return positions
 
 
+def as_product(sums: Access | None, a: Access, b: Access) -> list[np.ndarray] | None:
+    """If `a * b`, added up into `sums`, is one matrix product: the positions in its three matrices."""
+    cuts = sorted({1, *(sums.cuts if sums else ()), *a.cuts, *b.cuts})
+    if sums is None or len(cuts) != 3 or not nest(cuts):
+        return None
+    terms = np.arange(a.width).reshape(-1, cuts[2] // cuts[1], cuts[1])
+    positions = [access.at(terms) for access in (a, b, sums)]
+    # Each of the three stands still along one axis: the columns, the rows and the depth.
+    still = [[k for k in range(3) if not np.ptp(p, axis=k).any()] for p in positions]
+    if sorted(still) != [[0], [1], [2]]:
+        return None
+    (columns,), (rows,), (depth,) = still
+    left, right, result = (p.transpose(rows, depth, columns) for p in positions)
+    return [left[:, :, 0], right[0], result[:, 0]]
+
+
 def nest(cuts: Iterable[int]) -> bool:
     """Whether one nest of loops can step at all of these cuts."""
     return all(outer % inner == 0 for inner, outer in itertools.pairwise(sorted(cuts)))

@@ -10,7 +10,7 @@ _INSTRUCTIONS = {
 COSTLY = {"divide", "sqrt", "exp", "expm1", "tanh", "log", "log1p", "sin", "cos", "power"}
 CYCLES_FOR_AN_INSTRUCTION = 0.5
 #: Below this many cycles for each, another thread does not pay.
-CYCLES_FOR_A_THREAD = 100_000
+CYCLES_FOR_A_THREAD = 30_000
 #: A call of more cycles than this is run so that Ctrl-C can stop it.
 LONG_CALL = 200_000_000
 

@@ -72,6 +72,8 @@ class Scalars:
         lines: The scalars. Each is known by its position here.
         constants: The arrays that `constant` leaves read.
         arguments: The position of each number that `argument` leaves read, by its `repr`.
+        late: The lines that wait for a carried gradient, if that wait is to be kept short. Their
+            other terms are then added up first.
     """
 
     def __init__(self, is_smooth: bool) -> None:
@@ -79,6 +81,7 @@ class Scalars:
         self.lines: list[Scalar] = []
         self.constants: list[Unbatched] = []
         self.arguments: dict[str, int] = {}
+        self.late: set[int] = set()
         self._positions: dict[Scalar, int] = {}
         self._unrolled: dict[Node, np.ndarray] = {}
         self._shared: dict[int, np.ndarray] = {}
@@ -111,7 +114,16 @@ class Scalars:
             return args[0]
         if neutral is not None and known[0] == neutral and op not in ("subtract", "divide"):
             return args[1]
-        return self.line(op, dtype, args)
+        late = [arg for arg in args if arg in self.late]
+        if len(late) == 1 and op in ("add", "multiply") and self.lines[late[0]].op == op:
+            first, second = sorted(self.lines[late[0]].args, key=self.late.__contains__)
+            other = args[1] if args[0] == late[0] else args[0]
+            is_safe = op == "add" or self._known(other) or self.lines[other].op == "argument"
+            if first not in self.late and is_safe:  # two factors of any size could overflow
+                return self.apply(op, dtype, second, self.apply(op, dtype, first, other))
+        position = self.line(op, dtype, args)
+        self.late.update([position] if late else [])
+        return position
 
     def declare(self, node: Node, op: str, number: int) -> None:
         """Say where an input of the graph comes from."""

@@ -19,14 +19,16 @@ from ...trace.graph import LOOPS, Node, in_order
 from ...trace.loops import InnerLoop
 from ...trace.unbatched import Unbatched
 from ..layout import LINE, round_up
-from .access import Access, nest
+from .access import Access, as_product, nest
 
 INPUTS = frozenset({"stream", "carried", "context", "constant"})
 #: These combine elements into memory, so only a later loop can read them.
 REDUCTIONS = frozenset({"sum", "max", "scatter"})
 #: Values that lie in memory. Every other value is computed a vector at a time.
-IN_MEMORY = INPUTS | REDUCTIONS | {"product", "join", "view", "eliminate", "result", *LOOPS}
+IN_MEMORY = INPUTS | REDUCTIONS | {"product", "row_product", "join", "view", "eliminate"}
+IN_MEMORY |= {"result", *LOOPS}
 _MOST_PIECES = 8  # each piece needs loops of its own
+_SMALLEST_PRODUCT = 8  # of two matrices of one row, along each axis, for the kernel of products
 _DEEPEST_SLICE = 40  # operations that a slice is pushed through; each slice repeats them
 
 
@@ -38,7 +40,7 @@ class Value:
         op: A name in `IN_MEMORY`, `"literal"`, `"lookup"`, or that of an element-wise function.
         accesses: Where a view reads its argument, or where a join or a reduction writes each one.
         payload: A literal's number, an input's number, the array of a constant or of a product,
-            how a scatter combines, the form of an elimination, or
+            how a scatter combines, the form of an elimination or of a row's product, or
             the `value` of a loop or of its result.
         cuts: After how many elements its strided views jump, so that a loop needs an outer axis.
         depth: The longest chain of element-wise operations from memory to it.
@@ -79,7 +81,8 @@ def starts_of(pieces: Pieces) -> list[int]:
 class Vectors:
     """Lowers the nodes of one graph, and never makes the same value twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, real: np.dtype) -> None:
+        self._real = real
         self._values: dict[Hashable, Value] = {}
         self._lowered: dict[Node, Pieces] = {}
 
@@ -289,6 +292,8 @@ class Vectors:
         for piece, index in zip(pieces, _split(targets, pieces), strict=True):
             if (access := Access.of(index)) == Access.contiguous(size):
                 part: Pieces = (piece,)
+            elif op == "sum" and (product := self._row_product(piece.value, index, size)):
+                part = _whole(product)
             elif access is None:
                 part = self._scatter(op, (piece,), self._table(index), size)
             else:
@@ -317,6 +322,29 @@ class Vectors:
         return _whole(
             self._view(product, np.arange(count * padded).reshape(count, -1)[:, :width].ravel())
         )
+
+    def _row_product(self, terms: Value, targets: np.ndarray, size: int) -> Value | None:
+        """The sums of these terms, if they are the product of two large matrices of one row."""
+        if terms.op != "multiply" or terms.dtype != self._real:
+            return None
+        if any(arg.op != "view" or arg.width != len(targets) for arg in terms.args):
+            return None
+        if not (found := as_product(Access.of(targets), *(a.accesses[0] for a in terms.args))):
+            return None
+        left, right, result = found
+        (height, depth), width = left.shape, right.shape[1]
+        if result.size != size or min(height, depth, width) < _SMALLEST_PRODUCT:
+            return None
+        a, b = (arg.args[0] for arg in terms.args)
+        if right[0, 1] - right[0, 0] != 1 == left[1, 0] - left[0, 0]:  # the transpose needs no copy
+            a, b, left, right, result, height, width = b, a, right.T, left.T, result.T, width, height
+        b = self.in_memory(_whole(self._view(b, right.ravel())))
+        padded = round_up(width, LINE // terms.dtype.itemsize)
+        first, down, across = left[0, 0], left[1, 0] - left[0, 0], left[0, 1] - left[0, 0]
+        form = list(map(int, (height, depth, width, first, down, across)))
+        product = self._value("row_product", [a, b], height * padded, terms.dtype, (), form)
+        places = np.arange(height * padded).reshape(height, -1)[:, :width]
+        return self._view(product, places.ravel()[np.argsort(result.ravel())])
 
     def in_memory(self, pieces: Pieces) -> Value:
         """A value that holds all of `pieces` in one stretch of memory."""

@@ -108,3 +108,9 @@ def elimination(result: Place, source: Place, rows: int, columns: int, pivoting:
         copying("copy", result, source),
         Call("eliminate", 8, arguments, count * rows**2 * columns),
     ]
+
+
+def row_product(result: Place, left: Place, right: Place, *form: int) -> list[Call]:
+    height, depth, width, first, down, across = form
+    arguments = [left.after(first), right, result, height, depth, width, down, across, "tile"]
+    return [Call("row_product", result.buffer.itemsize, arguments, height * depth * width)]

@@ -107,6 +107,7 @@ class NarrowPlan:
                 self.scalars.declare(node, op, number)
         for number, node in enumerate(backward.carried if backward else ()):
             self.scalars.declare(node, "carried", len(forward.carried) + number)
+            self.scalars.late.update(self.scalars.unroll(node) if lanes < most_lanes else ())
         self._mask = self.scalars.line("stream", BOOL, source=(-1, 0)) if masked else None
 
         unrolled = [self._unroll(sweep) for sweep in (forward, backward) if sweep]

@@ -33,7 +33,7 @@ from ..layout import (
 )
 from ..lower.access import Access, nest
 from ..lower.vectors import IN_MEMORY, INPUTS, REDUCTIONS, Pieces, Value, Vectors, starts_of
-from .instructions import Call, Plan, copying, elimination
+from .instructions import Call, Plan, copying, elimination, row_product
 from .nested import call_loop
 from .wide_loop import LoopBuilder
 
@@ -59,7 +59,7 @@ class Planner:
     """
 
     def __init__(self, trace: TracedStep) -> None:
-        self.real, self.vectors = trace.graph.dtype, Vectors()
+        self.real, self.vectors = trace.graph.dtype, Vectors(trace.graph.dtype)
         self.plans = [Plan(sweep, trace) for sweep in (trace.forward, trace.backward) if sweep]
         self.places: dict[Value, Place] = {}
         self.computed_in: dict[Value, tuple[LoopBuilder, tuple[int, int]]] = {}
@@ -180,9 +180,9 @@ class Planner:
         phase = max((self.ready.get(arg, 0) for arg in value.args), default=0)
         if value.op in ("stream", "carried"):
             self._read_input(value)
-        elif value.op in ("product", "eliminate", *LOOPS):
-            calls = {"product": self._product, "eliminate": self._eliminate}
-            calls.get(value.op, self._loop)(value, phase | 1)
+        elif value.op in ("product", "row_product", "eliminate", *LOOPS):
+            calls = {"product": self._product, **dict.fromkeys(LOOPS, self._loop)}
+            calls.get(value.op, self._linear_algebra)(value, phase | 1)
             return (phase | 1) + 1
         elif value.op == "result":
             self.places[value] = self.results[value.args[0]][value.payload]
@@ -247,10 +247,10 @@ class Planner:
         arguments = [*operands, depth, width, 0, array, "tile", count]
         self.calls[phase].append(Call("product", size, arguments, count * depth * width))
 
-    def _eliminate(self, value: Value, phase: int) -> None:
+    def _linear_algebra(self, value: Value, phase: int) -> None:
         self.places[value] = self.plan.allocate(value.width, value.dtype)
-        places = self._place(value), self._place(*value.args)
-        self.calls[phase] += elimination(*places, *value.payload)
+        calls: Any = elimination if value.op == "eliminate" else row_product
+        self.calls[phase] += calls(*map(self._place, (value, *value.args)), *value.payload)
 
     def _loop(self, value: Value, phase: int) -> None:
         inputs, is_backward = list(map(self._place, value.args)), value.op == "backward_loop"

@@ -1,7 +1,7 @@
 """One fused loop of the wide layout: for each row, for each vector of it, load, compute and store.
 
 Sizes, strides, addresses and literals all reach the loop through its table of arguments. So its
-code holds nothing of the user's but the order of the operations, and serves a step of any size.
+code serves a step of any size, unless it has an inner axis so short that it is written out.
 """
 
 from __future__ import annotations
@@ -57,6 +57,7 @@ class WideLoop(NamedTuple):
     lines: tuple[Line, ...]
     #: Whether the last two loops change places, so that sums down a column can stay in registers.
     by_columns: bool = False
+    run: int = 0  # the size of the innermost axis, if it is written out
 
 
 def bits_of(number: Any, dtype: np.dtype) -> int:
@@ -138,7 +139,7 @@ class LoopBuilder:
             a: tuple(s[k] for k in order) for a, s in strides.items()
         }
 
-    def finish(self, lanes: int) -> tuple[WideLoop, list[Any]]:
+    def finish(self, lanes: int, may_unroll: bool) -> tuple[WideLoop, list[Any]]:
         """The loop's code, and its arguments: numbers, and places that stand for two numbers."""
         sizes, strides = self._axes()
         walks = list(dict.fromkeys(strides.values()))
@@ -170,8 +171,12 @@ class LoopBuilder:
         reduced = [shown[line.walk] for line in lines if line.combine and line.walk is not None]
         down = any(walk.inner == 1 and walk.moves[-1:] == (False,) for walk in reduced)
         along = any(walk.inner == 0 for walk in reduced)  # then a run must be a single vector
-        by_columns = down and sizes[-1] <= (lanes if along else 2 * lanes)
-        return WideLoop(self.real.name, len(sizes), shown, tuple(lines), by_columns), arguments
+        # Otherwise a partial vector is added to in memory, and each load waits for the last store.
+        most = lanes if along else 8 * lanes if down and sizes[-1] % lanes else 2 * lanes
+        by_columns = down and sizes[-1] <= most
+        run = sizes[-1] if may_unroll and len(sizes) > 1 and sizes[-1] <= 3 * lanes else 0
+        code = WideLoop(self.real.name, len(sizes), shown, tuple(lines), by_columns, run)
+        return code, arguments
 
     def cycles(self) -> float:
         """Roughly, for each row."""

@@ -81,7 +81,7 @@ class Program:
         self.first_sum = len(last.emitted) + len(last.carried) + len(last.row_sums)
         self._may_unroll = may_unroll
         self._batches: dict[tuple[int, int, int, bool], Batches] = {}
-        self._wide = WideProgram(trace, _InnerProgram)
+        self._wide = WideProgram(trace, _InnerProgram, may_unroll)
         self._narrow = functools.cache(partial(NarrowProgram, trace))
         forget_examples([*trace.weights, *totals, *graph.shared_values()])
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -44,15 +43,16 @@ class WideProgram:
     Args:
         trace: The step.
         program_for: Makes the program of a loop inside the step.
+        may_unroll: Whether short runs may be written out, in code that serves only their size.
     """
 
     least_cycles = costs.CYCLES_FOR_A_THREAD  # for each thread
 
-    def __init__(self, trace: TracedStep, program_for: Callable[..., Any]) -> None:
+    def __init__(self, trace: TracedStep, program_for: Any, may_unroll: bool = True) -> None:
         plans = Planner(trace).plans
         saved = [buffer for plan in plans for buffer in plan.buffers if buffer.settle() == SAVED]
         self.saved_size = arrange(saved) if saved else 0
-        self.runners = [_Runner(plan, self.saved_size, plan is not plans[0]) for plan in plans]
+        self.runners = [_Runner(plan, self.saved_size, plan is not plans[0], may_unroll) for plan in plans]
         # An inner loop is compiled with its backward sweep only if that is run.
         sweeps = [sweep for plan in plans for sweep in plan.loops]
         self.inner: dict[InnerLoop, Any] = {}
@@ -125,7 +125,7 @@ class WideProgram:
 
 def stateless_launch(trace: TracedStep, batch: int, length: int) -> Launch:
     """The launch of a step that has no state and no inner loop, with a thread for each row."""
-    program = WideProgram(trace, WideProgram)
+    program = WideProgram(trace, None)
     program.least_cycles = 1  # the threads are awake, and each has its rows in its own cache
     return program.launch(0, batch, length, batch * length, False, batch)
 
@@ -133,8 +133,8 @@ def stateless_launch(trace: TracedStep, batch: int, length: int) -> Launch:
 class _Runner:
     """What is fixed about one sweep."""
 
-    def __init__(self, plan: Plan, saved_size: int, is_backward: bool) -> None:
-        self.plan, real = plan, plan.real
+    def __init__(self, plan: Plan, saved_size: int, is_backward: bool, may_unroll: bool) -> None:
+        self.plan, real, self._may_unroll = plan, plan.real, may_unroll
         self.sums = [(leaf.shape, real) for leaf in plan.sums]
 
         # The sums go first, so that one loop can clear them all.
@@ -178,7 +178,7 @@ class _Runner:
             words[number] = 8 * len(words)
             for item in section:
                 if isinstance(item, LoopBuilder):
-                    code, given = item.finish(target.host().vector_bytes // real.itemsize)
+                    code, given = item.finish(target.host().vector_bytes // real.itemsize, self._may_unroll)
                     kernel = address_of(code, real)
                 else:
                     kernel, given = (
