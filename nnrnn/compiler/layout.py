@@ -60,11 +60,12 @@ TABLE_SIZE, TABLE = 31, 32  # its table of arrays, with 0 for those that lie in 
 
 # A chain makes several launches in one call, in a block of memory that begins with these words:
 OUTCOME, CHAIN_TURN, MAILBOXES = range(3)
-DONE, HAS_NAN, NOT_CONTIGUOUS = range(3)  # the outcomes
+DONE, HAS_NAN, NOT_CONTIGUOUS = 0, 1, 3  # these and `OUT_OF_MEMORY` are the outcomes
 # Its script holds `TURN`, the function to wait with, the type of a NumPy array, where its words go
 # in the block, and the numbers of words, patches and launches. Then come all of those. A launch is
-# the position of its jobs, their number, and that of its `FOUND_NAN` if that ends the chain. A patch
-# is the position of a word, and one of these, which say what the word's number stands for:
+# the position of its jobs, their number, and what to look for in its call afterwards:
+NO_CALL, TAKES_NAN, REFUSES_NAN = range(3)
+# A patch is the position of a word, and what the number in that word stands for:
 IN_BLOCK, WORD_OF_BLOCK, ARRAY, DATA_OF_ARRAY = range(4)
 
 # A NumPy array is an object header and then its data pointer, number of axes, shape and strides.

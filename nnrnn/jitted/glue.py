@@ -25,7 +25,7 @@ from .trace import Call, Form, Name
 
 _SMALL, _PIECE, _LARGEST_WHOLE = 1024, 512, 2**14  # numbers of elements
 _COPIES = {np.array, np.copy, np.ascontiguousarray}
-_ELEMENTWISE = {operator.add, operator.sub, operator.mul, operator.truediv, operator.pow}
+_ELEMENTWISE: set[Any] = {operator.add, operator.sub, operator.mul, operator.truediv, operator.pow}
 _ELEMENTWISE |= {operator.neg, np.broadcast_to, *_COPIES}
 _SUMS = {np.add.reduce, sum_of_squares}
 # Nothing here raises an error that depends on values, as `np.linalg` does.
@@ -52,7 +52,7 @@ class Kind(NamedTuple):
 
 def in_memory(dtype: np.dtype) -> np.dtype:
     """What a chain holds an array as. Kernels have no single bytes."""
-    return np.dtype(np.int64) if dtype == bool else dtype
+    return np.dtype(np.int64) if dtype.kind == "b" else dtype
 
 
 def _function_of(call: Call) -> Any:
@@ -155,7 +155,7 @@ class Glue:
         self.results[call.result] = result = (
             np.broadcast_to(result, shape) if self._piece else result
         )
-        nodes = nodes_of([result.node])
+        nodes = nodes_of([self.results[call.result].node])
         return not self._tracing.graph.range_checks and all(
             node.size <= 4 * max(_SMALL, self._piece) for node in nodes
         )
@@ -190,4 +190,4 @@ class Glue:
         launch = compiler.stateless_launch(step, rows, pieces // rows)
         constants = launch.constants(()) if launch.constants else []
         operands = [*map(operand, streams + numbers + emitted + sums), *map(Operand, constants)]
-        return Link(launch, operands, None, self.kind.refuses_nan)
+        return Link(launch, operands, self.kind.refuses_nan)

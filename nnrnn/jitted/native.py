@@ -15,12 +15,12 @@ from ..compiler import Chain, Link, Operand
 from .glue import Glue, Kind, in_memory, kind_of
 from .shortcuts import reshape, same
 from .source import numbers_in
-from .tape import FixedSweep
+from .sweeps import FixedSweep, require_threads
 from .trace import LARGE, Call, Form, Name, Trace
 
 _MOST_GLUE = 400  # calls in one function; more would take long to compile, and gain little
 _VIEWS = {reshape, np.asarray, np.ascontiguousarray}
-_SILENT = reshape, same, np.asarray, np.empty, operator.getitem
+_SILENT = reshape, same, np.asarray, np.empty, operator.getitem, require_threads
 _BYTES = np.dtype(np.uint8)
 _MEMORY_OF_A_LEASE = operator.attrgetter("block.words.obj")
 
@@ -76,8 +76,8 @@ class _Levels:
         return old.is_numpy and old.is_contiguous and old.dtype == new.dtype != bool
 
     def calls(self) -> Iterator[Call]:
-        for _, same in itertools.groupby(self._calls, lambda call: self._level[call.result]):
-            level = list(same)
+        for _, group in itertools.groupby(self._calls, lambda call: self._level[call.result]):
+            level = list(group)
             has_sweep = any(call.result in self._parts for call in level)
             yield from self._as_chain(level) if has_sweep else level
 
@@ -86,7 +86,7 @@ class _Levels:
         return numbers_in([call[2:4] for call in calls if call.result not in self._origins])
 
     def _stages(self, level: list[Call]) -> list[list[Call]]:
-        """The calls of each launch. Glue joins the first step of its kind that comes late enough."""
+        """The calls of each launch. Glue joins the first step of its kind that is late enough."""
         stages: list[list[Call]] = []
         ready: dict[int, int] = {}  # the first stage that can read each name
         for call in level:
@@ -124,7 +124,9 @@ class _Levels:
                 links.append(glue.link(set(map(self._origin, read)), threads))
             else:
                 links.append(self._sweep(stage[0], here))
-        for key, shape, *_ in (o for link in links for o in (*link.operands, link.saved) if o):
+        for key, shape, *_ in (
+            o for link in links for o in (*link.operands, link.mask, link.saved) if o
+        ):
             if isinstance(key, int) and key not in here and not (key in given and shape is None):
                 given[key] = Name(key) if shape is None else self._readable(key, before)
         arrays = tuple(self._as_array(name, before) for name in given.values())
@@ -175,27 +177,31 @@ class _Levels:
         if form.is_scalar:
             calls.append(Call(number, operator.getitem, (memory, (0,) * len(shape)), {}))
         elif form.is_numpy:
-            call = (same, (memory,)) if shape == form.shape else (reshape, (memory, form.shape))
-            calls.append(Call(number, *call, {}, form.size > LARGE))
+            is_alike, is_large = shape == form.shape, form.size > LARGE
+            function, args = (same, (memory,)) if is_alike else (reshape, (memory, form.shape))
+            calls.append(Call(number, function, args, {}, is_large))
         return calls
 
     def _sweep(self, call: Call, here: set[int]) -> Link:
-        sweep, (inputs, constants, saved) = call.function, call.args
+        sweep, (inputs, constants, mask, saved, heaps) = call.function, call.args
         launch, parts = sweep.launch, self._parts[call.result]
 
-        def read(name: Name) -> Operand:
+        def read(name: Name, may_stride: bool = False) -> Operand:
             if name.constant is not None:
-                return Operand((launch.prepare or np.asarray)(name.constant))
+                return Operand(np.asarray(name.constant, order="K" if may_stride else "C"))
             form, origin = self._forms[name.number], self._origin(name.number)
-            is_strided = not (form.is_contiguous or launch.prepare or origin in here)
-            return Operand(origin, None if is_strided else form.shape, form.dtype)
+            is_strided = may_stride and not (form.is_contiguous or origin in here)
+            return Operand(origin, None if is_strided else form.shape, in_memory(form.dtype))
 
-        written = [parts.get(k, (call.result, k)) for k in range(len(launch.results) + 1)]
-        results = [Operand(key, *kind) for key, kind in zip(written, launch.results, strict=False)]
-        memory = Operand(
-            saved.number if saved else written[-1],
-            (sweep.saved.size if sweep.saved else 0,),
-            _BYTES,
+        *written, memory = (parts.get(k, (call.result, k)) for k in range(len(launch.results) + 1))
+        results = [Operand(key, *kind) for key, kind in zip(written, launch.results, strict=True)]
+        operands = [read(name, not launch.prepare) for name in inputs] + results
+        return Link(
+            launch,
+            [*operands, *map(read, [*constants, *heaps])],  # each heap must live until this has run
+            sweep.refuses_nan,
+            mask and read(mask),
+            sweep.saved and Operand(saved.number if saved else memory, (sweep.saved.size,), _BYTES),
+            read(heaps[-1]) if heaps else None,
+            results if launch.allocate is np.zeros else (),
         )
-        operands = [*map(read, inputs), *results, *map(read, constants)]
-        return Link(launch, operands, memory if sweep.saved else None, sweep.refuses_nan)

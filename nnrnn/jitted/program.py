@@ -23,7 +23,7 @@ from .draws import Logging
 from .native import is_silent, with_chains
 from .source import Code, Source, needed, numbers_in
 from .tape import TapeTrace
-from .trace import Listed, Name, Traced, refuse, watching
+from .trace import Call, Listed, Name, Traced, refuse, watching
 from .watch import hooks_in_place
 
 #: Takes the `_Jitted`, a call's arguments and keywords, and a list for its random numbers.

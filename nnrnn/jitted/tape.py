@@ -3,14 +3,14 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from inspect import unwrap
 from typing import Any
 
 import numpy as np
 
 from ..authorship import is_ours
 from ..autograd import Array, Backward, Tensor, data_of, op
-from ..autograd.gradients import Vetted, has_nan
+from ..autograd.gradients import has_nan
 from ..autograd.modes import guarding, jit_trace, switched
 from ..autograd.operation import run_and_check
 from ..autograd.ops.shapes import unmask
@@ -18,35 +18,15 @@ from ..autograd.sparse import Sparse, SparseSum
 from ..autograd.tape import walk
 from ..autograd.transforms.guard import guarded, settled
 from ..autograd.trees import leaves, map_leaves
-from ..compiler import FoundNaN, get_threads, stored_as
+from ..compiler import FoundNaN
 from ..loop.step import Engine, Loop
 from ..loop.traced.cache import Checked, checked
-from ..loop.traced.compiled import CompiledEngine, joined, launched
+from ..loop.traced.compiled import CompiledEngine, joined
 from ..nn import Module
-from ..trace.unbatched import Unbatched, ancestors, totals_in
 from .shortcuts import reshape
 from .source import Stale
+from .sweeps import Sweeps
 from .trace import Trace, Traced, example_of, refuse
-
-
-@dataclass(eq=False)
-class FixedSweep:
-    """One sweep of a loop, as a call of the log that native.py makes part of a chain.
-
-    It takes its inputs, its constants and the saved values, and gives its results and those again.
-    """
-
-    launch: Any
-    real: np.dtype
-    saved: Any  # the pool for the saved values, if there are any
-    refuses_nan: bool
-
-    def __call__(self, inputs: Any, constants: Any, saved: Any) -> list[Any]:
-        saved = saved or (self.saved and self.saved.lease())
-        results, found_nan = self.launch.call(inputs, constants, None, saved, None)
-        if found_nan and self.refuses_nan:
-            raise FoundNaN
-        return [*results, saved]
 
 
 class TapeTrace(Trace):
@@ -86,7 +66,7 @@ class TapeTrace(Trace):
     def on_values(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call a function of the library that reads values: at every call, if any is traced."""
         if any(isinstance(data_of(value), Traced) for value in leaves((args, kwargs))):
-            return self.call_whole(function, args, kwargs, function is not joined.__wrapped__)
+            return self.call_whole(function, args, kwargs, function is not unwrap(joined))
         with self.paused():
             return function(*args, **kwargs)
 
@@ -163,68 +143,9 @@ class TapeTrace(Trace):
         return lambda loop: self._whole_rule(rule, True, _as_arrays(loop.inputs, True), loop.flags)
 
     def _launch(self, program: Any, inputs: Any, *sizes: Any) -> tuple[Sequence[Array], Backward]:
-        batch, length, mask = sizes
-        if mask is None and (batches := program.fixed(batch, length)):
-            return self._launch_fixed(program, batches, inputs)
-        results, handle = self.call_whole(launched, (program, _as_arrays(inputs, True), *sizes), {})
-
-        def backward(inputs: Sequence[Array]) -> list[Array]:
-            function = operator.call if self.is_guarded else _vetted
-            grads = list(
-                self.call_whole(function, (handle, _as_arrays(inputs, True)), {}, is_kept=False)
-            )
-            self._native |= {grad.name.number for grad in grads}
-            return grads
-
-        self._native |= {result.name.number for result in results}
-        return results, backward
-
-    def _launch_fixed(self, program: Any, batches: Any, inputs: Any) -> tuple[Any, Backward]:
-        """The same with a call of the log for each sweep, and for each NumPy call around one."""
-        step, real, inputs = program.trace, program.trace.graph.dtype, self._as_tracers(inputs)
-        weights = dict(zip(map(id, step.weights[::-1]), inputs[::-1], strict=False))
-        if batches.threads:
-            self.call_whole(_require_threads, (batches.threads,), {})
-
-        def sweep(number: int, inputs: Any, saved: Any) -> tuple[list[Any], Any]:
-            launch = batches.launch(number)
-            constants = [
-                self.call(np.ascontiguousarray, (a, stored_as(a.dtype, real)), {})
-                for a in self._replayed(launch.shared, weights)
-            ]
-            function = FixedSweep(launch, real, batches.saved, number == 1 and not self.is_guarded)
-            *results, saved = self.call_whole(function, (inputs, constants, saved), {}, False)
-            self._native |= {result.name.number for result in results}
-            return launch.finish(results) if launch.finish else results, saved
-
-        def backward(inputs: Sequence[Array]) -> list[Array]:
-            grads, totals = sweep(1, self._as_tracers(inputs), saved)[0], step.backward.totals
-            sums = dict(zip(map(id, totals_in(totals)), grads[program.first_sum :], strict=True))
-            return grads[: program.first_sum] + self._replayed(totals, weights | sums)
-
-        results, saved = sweep(0, inputs, None)
-        if program.errors:
-            self.call_whole(program.check, ([results.pop() for _ in program.errors],), {})
-        return results, backward
-
-    def _as_tracers(self, values: Sequence[Any]) -> list[Traced]:
-        arrays = _as_arrays(list(values), True)
-        return [a if isinstance(a, Traced) else self.new(np.asarray(a), True) for a in arrays]
-
-    def _replayed(self, outputs: Sequence[Unbatched], known: dict[int, Any]) -> list[Any]:
-        """Log the calls that compute `outputs` from the tracers whose ids are `known`."""
-        values = dict(known)
-
-        def logged(value: Any) -> Any:
-            return values[id(value)] if isinstance(value, Unbatched) else value
-
-        for value in ancestors(outputs):
-            if id(value) not in values and value.recipe:
-                function, *arguments = value.recipe
-                values[id(value)] = self.call(function, *map_leaves(logged, arguments))
-            elif id(value) not in values:
-                values[id(value)] = self.new(value.example, is_constant=True)
-        return list(map(logged, outputs))
+        arrays = _as_arrays(inputs, True)
+        results, backward = Sweeps(self, program, self.is_guarded, self._native).run(arrays, *sizes)
+        return results, lambda inputs: backward(_as_arrays(inputs, True))
 
 
 _GIVE_NEW_ARRAYS = {operator.add, operator.sub, operator.mul, operator.truediv, operator.matmul}
@@ -254,17 +175,6 @@ def _with_guard(backward: Backward, *upstream: Array) -> Any:
 def refuse_nan(grad: Array) -> None:
     if has_nan(grad):
         raise FoundNaN
-
-
-def _vetted(backward: Backward, inputs: Sequence[Array]) -> Any:
-    if type(grads := backward(inputs)) is not Vetted:
-        raise FoundNaN
-    return grads
-
-
-def _require_threads(count: int) -> None:
-    if get_threads() != count:
-        raise Stale
 
 
 def _require_fit(found: Checked, weights: Any) -> None:

@@ -57,7 +57,7 @@ class Form(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    size: int  # type: ignore[assignment]
+    size: int
     is_numpy: bool
     is_scalar: bool  # a NumPy scalar, and not an array with no axes
     is_contiguous: bool

@@ -1,8 +1,12 @@
 """The kernel that makes several launches in a row. `layout` describes its script."""
 
+from typing import Any
+
+from numba.core import cgutils
+
 from .. import layout as at
 from .mailbox import launch
-from .vector import helper, peek, poke
+from .vector import helper, peek, poke, primitive
 
 _launch = helper(launch)
 _IS_CONTIGUOUS = 1  # among the flags of a NumPy array
@@ -36,7 +40,21 @@ def chain(script: int, arrays: int, block: int, real: float) -> None:
             value = peek(fields, 0)
         poke(block, word, value)
     for entry in range(launches, launches + 24 * peek(script, 6), 24):
-        _launch(block + 8 * peek(entry, 0), give_way, peek(entry, 1), real)
-        if peek(entry, 2) and peek(block, peek(entry, 2)):
-            poke(block, at.OUTCOME, at.HAS_NAN)
-            return
+        jobs = block + 8 * peek(entry, 0)
+        _launch(jobs, give_way, peek(entry, 1), real)
+        if peek(entry, 2):
+            call = peek(jobs, 2)
+            has_nan = peek(entry, 2) == at.REFUSES_NAN and peek(call, at.FOUND_NAN)
+            if has_nan or peek(call, at.CANCELLED):
+                poke(block, at.OUTCOME, peek(call, at.CANCELLED) or at.HAS_NAN)
+                return
+
+
+def wipe(address: int, size: int, _: int, real: float) -> None:
+    """Set `size` bytes to zero."""
+    _set_to_zero(address, size)
+
+
+@primitive("nothing")
+def _set_to_zero(builder: Any, kind: Any, address: Any, size: Any) -> None:
+    cgutils.memset(builder, builder.inttoptr(address, cgutils.voidptr_t), size, 0)

@@ -272,7 +272,11 @@ def row_product(args: int, frame: int, rows: int, real: float) -> None:
         for first in range(0, columns, tile_columns(real)):
             panel = b[0] + record * b[1] + first * size, columns * size
             for row in range(0, height, tile_rows()):
-                sizes = min(tile_rows(), height - row), depth, min(tile_columns(real), columns - first)
+                sizes = (
+                    min(tile_rows(), height - row),
+                    depth,
+                    min(tile_columns(real), columns - first),
+                )
                 strip = a[0] + record * a[1] + row * down, down, across
                 ends = c[0] + record * c[1] + row * c_row + first * size, c_row, 0, frame, 0
                 call_kernel(peek(args, 11), table_of(sizes + strip + panel + ends), 0, 0)

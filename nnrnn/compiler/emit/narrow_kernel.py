@@ -218,7 +218,7 @@ class NarrowKernel:
                     taken = builder.add(self.first, index)
                     write_at(builder, builder.add(self.call, I64(8 * at.LENGTH)), taken)
                     loop.do_break()
-            # Lanes past the last step are given its address. They are written first, and not summed.
+            # Lanes past the last step get its address. They are written first, and not summed.
             last = builder.sub(steps, I64(1))
             later = [smaller(builder, builder.add(index, I64(k)), last) for k in range(1, count)]
             self.steps = [index, *later] if later else [self._in_order(index, steps)]

@@ -17,7 +17,9 @@ def joined(builder: Any, pieces: list[Any]) -> Any:
     """Vectors of one size side by side. Their number is a power of two."""
     while len(pieces) > 1:
         lanes = list(range(2 * pieces[0].type.count))
-        pieces = [shuffle(builder, *pieces[k : k + 2], lanes) for k in range(0, len(pieces), 2)]
+        pieces = [
+            shuffle(builder, a, b, lanes) for a, b in zip(pieces[::2], pieces[1::2], strict=True)
+        ]
     return pieces[0]
 
 

@@ -129,7 +129,7 @@ def _power_of_two(rounded: Lanes) -> Lanes:
 
 
 def _scaled(p: Lanes, rounded: Lanes, q: Lanes | None = None) -> Lanes:
-    """`2**n * (1 + p) * (1 + q)`. As `2**n` may itself be out of range, it is applied in two halves."""
+    """`2**n * (1 + p) * (1 + q)`. As `2**n` may be out of range, it is applied in two halves."""
     half = (rounded - _rounder(p)) * 0.5 + _rounder(p)
     scale = _power_of_two(half)
     scale = scale if q is None else q * scale + scale
@@ -143,7 +143,7 @@ def _within(x: Lanes, limit: float) -> Lanes:
 
 @elementwise
 def exp(x: Lanes) -> Lanes:
-    """As `_split_exp` and `_scaled`, but all that it can goes into the factor, beside the series."""
+    """The low digits of `n * log(2)` go into the factor, so that the series need not wait."""
     x = _within(x, 1.25 * math.log(x.info.max))  # beyond, it is 0 or infinite
     rounded = x * math.log2(math.e) + _rounder(x)
     n = rounded - _rounder(x)

@@ -59,7 +59,7 @@ class Access(NamedTuple):
 
 
 def as_product(sums: Access | None, a: Access, b: Access) -> list[np.ndarray] | None:
-    """If `a * b`, added up into `sums`, is one matrix product: the positions in its three matrices."""
+    """If `a * b`, added up into `sums`, is a matrix product: the positions in its matrices."""
     cuts = sorted({1, *(sums.cuts if sums else ()), *a.cuts, *b.cuts})
     if sums is None or len(cuts) != 3 or not nest(cuts):
         return None

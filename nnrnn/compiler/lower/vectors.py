@@ -337,7 +337,15 @@ class Vectors:
             return None
         a, b = (arg.args[0] for arg in terms.args)
         if right[0, 1] - right[0, 0] != 1 == left[1, 0] - left[0, 0]:  # the transpose needs no copy
-            a, b, left, right, result, height, width = b, a, right.T, left.T, result.T, width, height
+            a, b, left, right, result, height, width = (
+                b,
+                a,
+                right.T,
+                left.T,
+                result.T,
+                width,
+                height,
+            )
         b = self.in_memory(_whole(self._view(b, right.ravel())))
         padded = round_up(width, LINE // terms.dtype.itemsize)
         first, down, across = left[0, 0], left[1, 0] - left[0, 0], left[0, 1] - left[0, 0]

@@ -76,7 +76,7 @@ class NarrowLoop(NamedTuple):
         return min(256, max(16, _TILE_BYTES // (1 + size * self.lanes) // 16 * 16))
 
     def tile_offsets(self) -> list[int]:
-        """Where each array's tile starts in working memory, then each passed line's, and the end."""
+        """Where the tiles of the arrays and of the passed lines start, and where they end."""
         span = self.span
         tiles = [(a.size * (span if a.is_stepwise else 1), a.dtype) for a in self.arrays]
         tiles += [(span, self.lines[line].dtype) for line in self.passed]

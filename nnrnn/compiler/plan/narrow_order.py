@@ -25,7 +25,7 @@ def sections_of(
         state: Those that it carries on or saves.
         steps: How many steps fit in a vector.
     """
-    changes, follows_state, leads_to_state = set(), set(), set(state)
+    changes, follows_state, leads_to_state = set[int](), set[int](), set(state)
     for position, line in enumerate(lines):
         if line.op == "carried" or not follows_state.isdisjoint(line.args):
             follows_state.add(position)

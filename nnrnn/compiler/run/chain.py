@@ -1,14 +1,14 @@
 """Several launches as one native call. The arrays between them never become Python objects."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import layout as at
 from ..layout import IN_BLOCK, LINE, OUTCOME, TUPLE_HEADER, round_up
-from .launch import Launch
+from .launch import NO_MEMORY, Launch
 from .memory import Pool
 from .threads import function_at, give_way, shared_kernel, wake
 
@@ -34,12 +34,15 @@ class Operand(NamedTuple):
 
 
 class Link(NamedTuple):
-    """A launch, its table of arrays, its saved values, and whether a NaN ends the chain."""
+    """A launch, its table of arrays, whether a NaN ends the chain, and the rest of `Launch.run`."""
 
     launch: Launch
     operands: Sequence[Operand]
-    saved: Operand | None
     refuses_nan: bool
+    mask: Operand | None = None
+    saved: Operand | None = None
+    heap: Operand | None = None
+    cleared: Sequence[Operand] = ()  # the results of which the kernel leaves elements out
 
 
 class Chain:
@@ -60,12 +63,13 @@ class Chain:
         self._own: dict[Hashable, int] = {}  # the offset of each key's memory, after those words
         self._size = round_up(max(link.launch.work_size for link in links), LINE)
         self._in_memory: list[int] = []  # the words that hold such offsets
-        launches = [word for link in links for word in self._add(link)]
+        launches = [word for link in links for word in (*self._clear(link), *self._add(link))]
         end = round_up(8 * len(self._words), LINE)
         for word in self._in_memory:
             self._words[word] += end
         words, patches = self._words[first:], [word for pair in self._patches for word in pair]
-        header = [0, give_way(), id(np.ndarray), first, len(words), len(self._patches), len(links)]
+        header = [0, give_way(), id(np.ndarray), first, len(words), len(self._patches)]
+        header.append(len(launches) // 3)
         self._script = np.array([*header, *words, *patches, *launches], np.int64)
         self._address, self._pool = self._script.ctypes.data, Pool(end + self._size)
         self._kernel = function_at(shared_kernel("chain"))
@@ -101,13 +105,25 @@ class Chain:
         where = IN_BLOCK, 8 * self._write(*([0, *strides[1:]] if repeats else strides))
         return IN_BLOCK, 8 * self._write(self._data(operand), len(shape), 0, where) - at.HEADER
 
+    def _clear(self, link: Link) -> Iterator[int]:
+        """The entries in the script that fill a link's results with zeros."""
+        for result in link.cleared:
+            size = math.prod(result.shape or ()) * result.dtype.itemsize
+            yield from (
+                self._write(0, shared_kernel("wipe"), self._data(result), size, 0),
+                1,
+                at.NO_CALL,
+            )
+
     def _add(self, link: Link) -> tuple[int, int, int]:
         """Write a link's call and its jobs, and return its entry in the script."""
         launch, table = link.launch, self._write(*map(self._array, link.operands))
-        call = len(self._words)
         words: list[Any] = [0] * at.BATCH + launch.words
+        words[at.MASK], call = self._array(link.mask) if link.mask else 0, len(self._words)
         words[at.TURN], words[at.WORK] = (at.WORD_OF_BLOCK, at.CHAIN_TURN), (_OWN, 0)
-        words[at.KEPT] = self._data(link.saved) if link.saved else 0
+        words[at.KEPT], words[at.HEAP] = (
+            self._data(a) if a else 0 for a in (link.saved, link.heap)
+        )
         words[at.ARRAYS], words[at.OUTERMOST] = (IN_BLOCK, 8 * table), (IN_BLOCK, 8 * call)
         if launch.has_partner:
             words[at.PARTNER], words[at.GIVE_WAY] = (at.WORD_OF_BLOCK, at.MAILBOXES), give_way()
@@ -116,7 +132,7 @@ class Chain:
         for part in range(launch.parts):
             mailbox = (at.WORD_OF_BLOCK, at.MAILBOXES + part - 1) if part else 0
             self._write(mailbox, launch.kernel, (IN_BLOCK, 8 * call), part, 0)
-        return jobs, launch.parts, call + at.FOUND_NAN if link.refuses_nan else 0
+        return jobs, launch.parts, at.REFUSES_NAN if link.refuses_nan else at.TAKES_NAN
 
     def run(self, *arrays: Any) -> None:
         """Run the launches on these arrays, some of which they write into."""
@@ -128,6 +144,8 @@ class Chain:
         self._pool.give_back(block)
         if outcome == at.HAS_NAN:
             raise FoundNaN
+        if outcome == at.OUT_OF_MEMORY:
+            raise MemoryError(NO_MEMORY)
         if outcome == at.NOT_CONTIGUOUS:
             self.run(*[np.asarray(array, order="C") for array in arrays])
 

@@ -21,10 +21,11 @@ from ..layout import (
     TUPLE_HEADER,
     stored_as,
 )
-from .memory import Heap, Lease, Pool
+from .memory import Lease, Pool
 from .threads import give_way, run_interruptibly, run_parts, wake
 
 Arrays: TypeAlias = Sequence[np.ndarray]
+NO_MEMORY = "a loop inside a step has no memory left to save its steps in"
 
 
 @dataclass(slots=True)
@@ -71,7 +72,7 @@ class Launch:
         self._write_call = struct.Struct(f"{BATCH}q{len(self._packed_words)}s").pack_into
 
     def run(
-        self, inputs: Arrays, mask: Any, saved: Lease | None, heap: Heap | None
+        self, inputs: Arrays, mask: Any, saved: Lease | None, heap: Any
     ) -> tuple[list[np.ndarray], int]:
         """Run the kernel.
 
@@ -79,7 +80,7 @@ class Launch:
             inputs: The streams, first carried values, context and weights.
             mask: A contiguous `(batch, time)` array, or None.
             saved: The memory for the saved values, if there are any.
-            heap: The owner of what inner loops save, if there are any.
+            heap: From `Program.heap`.
 
         Returns:
             The emitted streams, last carried values, row sums and sums over the batch, and for a
@@ -90,7 +91,7 @@ class Launch:
         return self.finish(results) if self.finish else results, found_nan
 
     def call(
-        self, inputs: Arrays, constants: Arrays, mask: Any, saved: Lease | None, heap: Heap | None
+        self, inputs: Arrays, constants: Arrays, mask: Any, saved: Lease | None, heap: Any
     ) -> tuple[list[np.ndarray], int]:
         """The same, without the NumPy calls that come before and after the kernel."""
         results = list(starmap(self.allocate, self.results))
@@ -99,7 +100,7 @@ class Launch:
         self._turn = turn = 1 - self._turn
         work, table = address + CALL_BYTES, id(arrays) + TUPLE_HEADER
         flags = 0 if mask is None else id(mask)
-        kept, owner = saved.block.address if saved else 0, heap.address if heap else 0
+        kept, owner = saved.block.address if saved else 0, 0 if heap is None else heap.ctypes.data
         self._write_call(
             call, 0, 0, 0, turn, work, kept, flags, table, address, owner, self._packed_words
         )
@@ -110,7 +111,7 @@ class Launch:
         else:
             run_parts(self.kernel, address, self.parts)
         if call[CANCELLED] == OUT_OF_MEMORY:
-            raise MemoryError("a loop inside a step has no memory left to save its steps in")
+            raise MemoryError(NO_MEMORY)
         found_nan = call[FOUND_NAN]
         self._pool.give_back(block)
         return results, found_nan

@@ -1,6 +1,7 @@
 """Working memory that is used again from call to call, since fresh pages cost a fault each."""
 
 import ctypes
+import functools
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -55,18 +56,18 @@ class Lease:
         self.pool.give_back(self.block)
 
 
+@functools.cache
 def allocator() -> list[int]:
     """The addresses of Python's own `realloc` and `free`, which any thread may call."""
     functions = ctypes.pythonapi.PyMem_RawRealloc, ctypes.pythonapi.PyMem_RawFree
     return [ctypes.c_void_p.from_buffer(function).value or 0 for function in functions]
 
 
-class Heap:
-    """Owns what the inner loops of one call have saved, and frees it with the kernel `release`."""
+class Heap(ctypes.c_int64):
+    """The start of the list of what inner loops have saved, which it frees with `release`."""
 
-    def __init__(self, release: Callable[[int, int, int], None]) -> None:
-        self._release, self._free, self._first = release, allocator()[1], ctypes.c_int64()
-        self.address = ctypes.addressof(self._first)
+    release: Callable[[int, int, int], None]
+    free: int
 
     def __del__(self) -> None:
-        self._release(self._first.value, self._free, 0)
+        self.release(self.value, self.free, 0)

@@ -27,6 +27,7 @@ from .wide import WideProgram
 _MOST_SIZES = 1024  # of batches, whose launches are kept
 _MOST_UNROLLED = 20_000  # instructions in all sweeps; more take LLVM several seconds
 _WORTH_A_KERNEL = 30_000  # cycles that a call must gain, for the step to get code of its own
+_SMALL_CALL = 3_000_000  # cycles, beside which the Python around a launch still counts
 _USUAL_LENGTH = 10_000  # an inner loop's layout suits this many steps in all, whatever its length
 _WAITING_ROWS = 16  # in the wide layout, so many rows of a while loop wait for the slowest one
 
@@ -55,8 +56,8 @@ class Batches:
         self.threads, self.mask_dtype = threads, mask_dtype
 
 
-#: What the backward sweep needs of the forward one: its `Batches`, mask and saved values.
-Call: TypeAlias = tuple[Batches, Any, Lease | None, Heap | None]
+#: What the backward sweep needs of the forward one: its `Batches`, mask, saved values and heap.
+Call: TypeAlias = tuple[Batches, Any, Lease | None, Any]
 
 
 class Program:
@@ -98,7 +99,7 @@ class Program:
     def choose(
         self, batch: int, length: int, records: int, threads: int, gain: int = _WORTH_A_KERNEL
     ) -> Narrow | None:
-        """The narrow layout, if that should save `gain` cycles on this batch, and otherwise None."""
+        """The narrow layout, if it should save `gain` cycles on this batch, or else None."""
         wide = self._wide.cycles(batch, length, records, threads)
         if wide < gain or not self._may_unroll or self._unrolled > _MOST_UNROLLED:
             return None
@@ -131,13 +132,18 @@ class Program:
             launch = partial(program.launch, batch=batch, length=length, parts=narrow.parts)
             saved_size = math.ceil(batch / narrow.lanes) * length * program.saved_size
             mask_dtype = stored_as(np.dtype(bool), self.trace.graph.dtype)
-        return Batches(launch, saved_size, None if is_small else threads, mask_dtype)
+        is_alone = is_small or (narrow and batch == 1)
+        return Batches(launch, saved_size, None if is_alone else threads, mask_dtype)
 
-    def fixed(self, batch: int, length: int) -> Batches | None:
-        """The launches for unmasked batches of one size, if they can be links of a `Chain`."""
-        if self._wide.inner or not batch * length:
+    def fixed(self, batch: int, length: int, masked: bool) -> Batches | None:
+        """The launches for all batches of one size, if they can be links of a `Chain`.
+
+        A large call is better planned for its own mask, and a long one must be able to stop.
+        """
+        records = batch * length
+        if not records or (masked and self._wide.cycles(batch, length, records, 1) > _SMALL_CALL):
             return None
-        batches = self._plan(batch, length, batch * length, False, _WORTH_A_KERNEL // 30)
+        batches = self._plan(batch, length, records, masked, _WORTH_A_KERNEL // 30)
         return None if any(batches.launch(n).is_long for n in range(len(self._sweeps))) else batches
 
     def forward(
@@ -168,14 +174,19 @@ class Program:
         if mask is not None:
             mask = np.ascontiguousarray(mask, batches.mask_dtype)
         saved = batches.saved.lease() if batches.saved else None
-        heap = self._heap()
+        heap = self.heap()
         results, _ = batches.launch(0).run(inputs, mask, saved, heap)
         if self.errors:
             self.check([results.pop() for _ in self.errors])
         return results, (batches, mask, saved, heap)
 
-    def _heap(self) -> Heap | None:
-        return Heap(function_at(shared_kernel("release"))) if self._wide.inner else None
+    def heap(self) -> np.ndarray | None:
+        """If there are inner loops, an array of one word that owns what they save in one sweep."""
+        if not self._wide.inner:
+            return None
+        heap = Heap()
+        heap.release, heap.free = function_at(shared_kernel("release")), allocator()[1]
+        return np.frombuffer(memoryview(heap).cast("B"), np.int64)
 
     def check(self, failures: list[np.ndarray]) -> None:
         """Raise the error of the first check that failed, since it may have caused the others."""
@@ -191,7 +202,7 @@ class Program:
         weights. The list is `Vetted` unless one of them holds NaN.
         """
         batches, mask, saved, _ = call
-        results, found_nan = batches.launch(1).run(inputs, mask, saved, self._heap())
+        results, found_nan = batches.launch(1).run(inputs, mask, saved, self.heap())
         if self._finish_totals:
             weights = inputs[len(inputs) - len(self.weight_shapes) :]
             sums = results[self.first_sum :]

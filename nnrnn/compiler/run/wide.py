@@ -52,7 +52,9 @@ class WideProgram:
         plans = Planner(trace).plans
         saved = [buffer for plan in plans for buffer in plan.buffers if buffer.settle() == SAVED]
         self.saved_size = arrange(saved) if saved else 0
-        self.runners = [_Runner(plan, self.saved_size, plan is not plans[0], may_unroll) for plan in plans]
+        self.runners = [
+            _Runner(plan, self.saved_size, plan is not plans[0], may_unroll) for plan in plans
+        ]
         # An inner loop is compiled with its backward sweep only if that is run.
         sweeps = [sweep for plan in plans for sweep in plan.loops]
         self.inner: dict[InnerLoop, Any] = {}
@@ -178,7 +180,9 @@ class _Runner:
             words[number] = 8 * len(words)
             for item in section:
                 if isinstance(item, LoopBuilder):
-                    code, given = item.finish(target.host().vector_bytes // real.itemsize, self._may_unroll)
+                    code, given = item.finish(
+                        target.host().vector_bytes // real.itemsize, self._may_unroll
+                    )
                     kernel = address_of(code, real)
                 else:
                     kernel, given = (
