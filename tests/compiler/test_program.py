@@ -11,7 +11,7 @@ import pytest
 
 import nnrnn
 from nnrnn.compiler.lower import costs
-from nnrnn.compiler.plan import wide_loop
+from nnrnn.compiler.plan import planner, wide_loop
 from nnrnn.compiler.run import cache, program, threads
 from nnrnn.loop.traced import cache as steps
 from tests.compiler.harness import on_each_engine, output_of, start_python, step_on_each_engine
@@ -281,3 +281,56 @@ def test_a_long_step_is_cut_into_loops_of_a_bounded_length(use_layout, monkeypat
         np.testing.assert_allclose(compiled, expected, 1e-9)
     assert sum(lengths) > 2000
     assert max(lengths) < 600
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "a @ b",
+        *(
+            pytest.param(s, marks=pytest.mark.slow)
+            for s in ("(b.mT @ a.mT).mT", "a.mT.mT @ b[..., ::-1]")
+        ),
+        pytest.param("np.einsum('bik,bkj->bji', a, b).mT", marks=pytest.mark.slow),
+    ],
+)
+def test_large_matrices_of_one_row_go_through_the_kernel_of_products(
+    source, use_layout, monkeypatch
+):
+    use_layout("wide")
+    planned, plan = [], planner.row_product
+    monkeypatch.setattr(planner, "row_product", lambda *args: planned.append(args) or plan(*args))
+
+    def step(a, b):
+        y = np.tanh(eval(source, {"np": np, "a": a, "b": b}))
+        return y, b + y[:, :9] / 4
+
+    def loss(point, compiled):
+        return (nnrnn.scan(step, *point, lengths=[3, 2], compile=compiled)[0] ** 3).sum()
+
+    point = normal(2, 3, 13, 9) / 3, normal(2, 9, 19)
+    got, expected = (nnrnn.value_and_grad(loss)(point, compiled)[1] for compiled in (True, False))
+    for pair in zip(got, expected, strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-10)
+    assert len(planned) == 3
+
+
+@pytest.mark.parametrize(
+    ("lanes", "dtype"), [(1, "d"), pytest.param(2, "f", marks=pytest.mark.slow)]
+)
+def test_steps_that_share_a_vector_agree_at_any_length(lanes, dtype, use_layout):
+    use_layout("narrow", lanes)
+
+    def step(x, h, w):
+        h = np.tanh(h * np.exp(-w * x * x) + np.sin(x))
+        return np.log(h * h + x * x), h
+
+    def loss(point, compiled):
+        arguments = {"weights": {"w": point[1]}, "compile": compiled}
+        return nnrnn.scan(step, point[0], np.zeros((3, 2), dtype), **arguments)[0].mean()
+
+    for length in 1, 3, 8, 259:
+        point = normal(3, length, 2).astype(dtype), np.array([0.5, 1], dtype)
+        got, expected = (nnrnn.value_and_grad(loss)(point, flag) for flag in (True, False))
+        for pair in zip([got[0], *got[1]], [expected[0], *expected[1]], strict=True):
+            np.testing.assert_allclose(*pair, 1e-3 if dtype == "f" else 1e-9, 1e-6)
