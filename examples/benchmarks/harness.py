@@ -53,11 +53,11 @@ def _build(name: str, entrant: Callable[..., Step], arguments: tuple[Any, ...]) 
 
 def _time(name: str, seconds: float) -> list[float]:
     step, times, end = _steps[name], [], time.perf_counter() + seconds
-    while not times or time.perf_counter() < end:
+    while len(times) < 2 or time.perf_counter() < end:
         start = time.perf_counter()
         step()
         times.append(time.perf_counter() - start)
-    return times[len(times) // 4 :]  # the first calls wake the threads and warm the caches
+    return times[(len(times) + 3) // 4 :]  # the first calls wake the threads and warm the caches
 
 
 def _forget() -> None:

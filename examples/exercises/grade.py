@@ -85,11 +85,24 @@ def magnification(gradients, dy, inputs):
     return spread.max() / np.abs(flat).max() / change
 
 
+def on_real_numbers(forward):
+    """`forward`, which is refused if it is given complex numbers."""
+
+    def guarded(*args, **keywords):
+        if any(map(np.iscomplexobj, leaves((args, keywords)))):
+            raise Refused("it takes a complex step through the forward pass. Derive the gradient")
+        return forward(*args, **keywords)
+
+    return guarded
+
+
 def function_exercise(name, answers):
     """The course's forward pass, the student's two passes, and the course's inputs."""
     if not callable(backward := answers.get(f"{name}_backward")):
         raise Refused(f"the file has no function {name}_backward")
     forward = COURSE[f"{name}_forward"]
+    if f"{name}_forward" in (scope := getattr(backward, "__globals__", {})):
+        scope[f"{name}_forward"] = on_real_numbers(scope[f"{name}_forward"])
     own = forward if name in FIXED_CACHE else answers.get(f"{name}_forward", forward)
     return forward, own, backward, COURSE[f"{name}_inputs"]()
 

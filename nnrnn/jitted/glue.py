@@ -71,9 +71,11 @@ def kind_of(call: Call, forms: dict[int, Form], real: np.dtype) -> Kind | None:
     varying = [forms[name.number] for name in names if name.constant is None]
     if result.dtype.kind != "i" or function is not np.ascontiguousarray:  # as a sweep's constant
         varying.append(result)
-    if not all(form.is_numpy and form.size and form.dtype in (real, bool) for form in varying):
+    if not all(form.is_numpy and form.dtype in (real, bool) for form in varying):
         return None
-    large = [form for form in (result, *(forms[name.number] for name in names)) if form.size > 1]
+    large = [form for form in (result, *(forms[name.number] for name in names)) if form.size != 1]
+    if not all(form.size for form in large):
+        return None
     size = max([form.size for form in large], default=1)
     kind = Kind(real, size if size > _SMALL else 0, function is refuse_nan)
     if kind.size:

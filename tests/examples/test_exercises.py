@@ -118,6 +118,11 @@ def ratio_backward(dy, cache):
     (x, w), f, h = cache[:2], lambda x, w: dy * ratio_forward(x, w)[0], 1e-6
     return (f(x + h, w) - f(x - h, w)) / (2 * h), (f(x, w + h) - f(x, w - h)) / (2 * h)
 """
+COMPLEX_STEP = """
+def ratio_backward(dy, cache):
+    (x, w), f = cache[:2], lambda x, w: dy * ratio_forward(x, w)[0].imag / 1e-30
+    return f(x + 1e-30j, w), f(x, w + 1e-30j)
+"""
 TAPE = """
 import nnrnn
 def ratio_backward(dy, cache):
@@ -132,6 +137,7 @@ def ratio_backward(dy, cache):
     [
         ("ratio", PROBLEMS + TAPE, "tape"),
         ("ratio", PROBLEMS + DIFFERENCES, "finite difference"),
+        ("ratio", PROBLEMS + COMPLEX_STEP, "complex step"),
         (
             "causal_attention",
             changed(("p * (dp - (p * dp).sum(axis=-1, keepdims=True))", RULE)),

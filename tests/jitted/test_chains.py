@@ -23,7 +23,7 @@ AROUND = [
     lambda a, b: (a[:, :2] @ b[:, :2].T) @ b / b.size,
     lambda a, b: (1 + a * a) ** nnrnn.sigmoid(b[0, 0]) / 4,
     lambda a, b: a * np.linspace(0, 1, a.size, dtype=a.dtype).reshape(a.shape),
-    lambda a, b: np.stack([a, b]).sum(axis=0) + np.sort(b)[:, :1],
+    lambda a, b: np.stack([a, b]).sum(axis=0) + np.sort(b)[:, :1] + b[:, :0].sum(),
 ]
 
 

@@ -376,3 +376,11 @@ def test_a_step_that_adds_to_a_plain_array_needs_no_earlier_call():
 def test_a_users_text_stays_text():
     name = "'] or exit() #\n"
     assert jit(lambda x: {name: x[name]})({name: 1.5}) == {name: 1.5}
+
+
+def test_a_singular_matrix_spoils_only_its_own_gradient():
+    function = value_and_grad(lambda a: np.linalg.slogdet(a)[1].sum())
+    fast = jit(function)
+    for scale in 1.0, 0.0:
+        matrices = np.array([np.eye(2), scale * np.eye(2)])
+        assert_same(fast(matrices), function(matrices))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..gradients import Array, is_complex
+from ..modes import jit_trace
 from ..operation import ResultAndBackward, op
 from ..tensor import OPS, data_of
 from ..transforms.higher_order import NoSuchDerivative
@@ -77,7 +78,7 @@ def _slogdet(a: Array) -> ResultAndBackward:
         if is_complex(a):
             dy = dy + imag(dsign * sign) * 1j
         singular = (y == -np.inf)[..., None, None]
-        if _known_anywhere(singular):  # NumPy would raise for the whole batch
+        if _known_anywhere(singular) or jit_trace.get():  # NumPy would raise for the whole batch
             inverse = np.linalg.inv(np.where(singular, np.eye(a.shape[-1], dtype=a.dtype), a))
             inverse = np.where(singular, np.nan, inverse)
         else:
