@@ -23,6 +23,7 @@ from ..loop.step import Engine, Loop
 from ..loop.traced.cache import Checked, checked
 from ..loop.traced.compiled import CompiledEngine, joined
 from ..nn import Module
+from ..training.loss_rules import loss, squared_error
 from .shortcuts import reshape
 from .source import Stale
 from .sweeps import Sweeps
@@ -72,7 +73,10 @@ class TapeTrace(Trace):
 
     def op(self, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an op whose rule may need real arrays. The rule of a built-in op is traced."""
-        if (original.built_in and original is not unmask) or original in self._whole_ops.values():
+        is_traced = original.built_in and original is not unmask
+        if original is loss:  # the others have quicker ways on real arrays
+            is_traced = kwargs["rule"] is squared_error and kwargs["keep"] is None
+        if is_traced or original in self._whole_ops.values():
             return NotImplemented
         if original not in self._whole_ops:
             rule, is_trusted = original.rule, is_ours(original.rule)
@@ -148,7 +152,14 @@ class TapeTrace(Trace):
         return results, lambda inputs: backward(_as_arrays(inputs, True))
 
 
-_GIVE_NEW_ARRAYS = {operator.add, operator.sub, operator.mul, operator.truediv, operator.matmul}
+_GIVE_NEW_ARRAYS: set[Any] = {
+    operator.add,
+    operator.sub,
+    operator.mul,
+    operator.truediv,
+    operator.matmul,
+}
+_GIVE_NEW_ARRAYS |= {np.concatenate}
 
 
 def _as_arrays(tree: Any, numbers_too: bool = False) -> Any:
