@@ -77,6 +77,17 @@ def check_compiled():
         lengths = rng.integers(length - 2, length + 1, batch)
         agree(name, *(trained(layer, x, compiled, lengths=lengths) for compiled in (True, False)))
 
+    @nnrnn.value_and_grad
+    def likelihood(point, xs):
+        def step(x, level, rate):
+            return np.log1p((x - level) ** 2), level + rate * (x - level)
+
+        weights = {"rate": nnrnn.sigmoid(point[0])}
+        return nnrnn.scan(step, xs, point[1], weights=weights, batched=False)[0].mean()
+
+    arguments = rng.normal(size=2), rng.normal(size=2000)
+    agree("a jitted likelihood", nnrnn.jit(likelihood)(*arguments), likelihood(*arguments))
+
 
 def check_files_and_commands(compiled):
     x = rng.normal(size=(64, 6, 3))

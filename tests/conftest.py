@@ -1,4 +1,5 @@
 import functools
+import json
 import os
 from pathlib import Path
 
@@ -60,6 +61,20 @@ def shared():
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+    parser.addoption("--passed", type=Path, help="a file of tests to leave out; passes are added")
+
+
+def pytest_collection_modifyitems(config, items):
+    if (path := config.getoption("--passed")) and path.exists():
+        passed = set(json.loads(path.read_text("utf-8")))
+        items[:] = [item for item in items if item.nodeid not in passed]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if (path := config.getoption("--passed")) and not hasattr(config, "workerinput"):
+        passed = json.loads(path.read_text("utf-8")) if path.exists() else []
+        passed += [report.nodeid for report in terminalreporter.stats.get("passed", [])]
+        path.write_text(json.dumps(passed), "utf-8")
 
 
 def pytest_sessionfinish(session):

@@ -6,7 +6,7 @@ their sums, become a step that takes a piece of them at a time.
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,17 +29,9 @@ _ELEMENTWISE: set[Any] = {operator.add, operator.sub, operator.mul, operator.tru
 _ELEMENTWISE |= {operator.neg, np.broadcast_to, *_COPIES}
 _SUMS = {np.add.reduce, sum_of_squares}
 # Nothing here raises an error that depends on values, as `np.linalg` does.
-_ON_SMALL = {
-    reshape,
-    operator.getitem,
-    operator.matmul,
-    np.matmul,
-    np.stack,
-    np.concatenate,
-    np.where,
-}
-_ON_SMALL |= {np.transpose, np.swapaxes, np.expand_dims, np.squeeze, np.astype, np.sum, np.mean}
-_ON_SMALL |= {added_up, refuse_nan}
+_ON_SMALL: set[Any] = {operator.getitem, operator.matmul, np.matmul, np.where, np.sum, np.mean}
+_ON_SMALL |= {reshape, np.transpose, np.swapaxes, np.expand_dims, np.squeeze, np.astype}
+_ON_SMALL |= {np.stack, np.concatenate, added_up, refuse_nan}
 
 
 class Kind(NamedTuple):
@@ -153,16 +145,12 @@ class Glue:
             result = function(*args, **kwargs)
         if not (isinstance(result, Batched) and result.dtype == dtype):
             return False
-        shape = self._shape(call.result)
-        self.results[call.result] = result = (
-            np.broadcast_to(result, shape) if self._piece else result
-        )
-        nodes = nodes_of([self.results[call.result].node])
-        return not self._tracing.graph.range_checks and all(
-            node.size <= 4 * max(_SMALL, self._piece) for node in nodes
-        )
+        whole: Any = np.broadcast_to(result, self._shape(call.result)) if self._piece else result
+        self.results[call.result] = whole
+        largest = max(node.size for node in nodes_of([whole.node]))
+        return largest <= 4 * max(_SMALL, self._piece) and not self._tracing.graph.range_checks
 
-    def link(self, wanted: Iterable[int], threads: int) -> Link:
+    def link(self, wanted: set[int], threads: int) -> Link:
         """The launch that writes the results with these names."""
         real, graph, piece = self.kind.real, self._tracing.graph, self._piece
         pieces = self.kind.size // piece if piece else 1

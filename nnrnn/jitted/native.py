@@ -5,6 +5,7 @@ Python. Each odd level that has a sweep becomes one `Chain`.
 """
 
 import itertools
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from .sweeps import FixedSweep, require_threads
 from .trace import LARGE, Call, Form, Name, Trace
 
 _MOST_GLUE = 400  # calls in one function; more would take long to compile, and gain little
+_MOST_ELEMENTS = 1 << 23  # a chain frees nothing until it ends, so the next begins after so many
 _VIEWS = {reshape, np.asarray, np.ascontiguousarray}
 _SILENT = reshape, same, np.asarray, np.empty, operator.getitem, require_threads
 _BYTES = np.dtype(np.uint8)
@@ -38,28 +40,36 @@ def is_silent(call: Call) -> bool:
 
 
 class _Levels:
+    """The calls of a log, sorted by level. A view has the level of the memory that it shows."""
+
     def __init__(
         self, trace: Trace, calls: Sequence[Call], later: set[int], real: np.dtype
     ) -> None:
         self._trace, self._forms = trace, trace.forms
         self._origins: dict[int, int] = {}  # of each view
-        self._kinds: dict[int, Kind] = {}
+        self._kinds: dict[int, Kind] = {}  # of each call of glue
         self._parts: dict[int, dict[int, int]] = {}  # the names of each sweep's results
         self._level: dict[int, int] = {}
+        self._last_read: dict[int, int] = {}  # the level at which, by any call but a view
         in_python = 0  # calls in Python keep their order, since some draw numbers or raise errors
+        written = 0  # elements, by all sweeps so far
         for call in calls:
-            level = max([self._level.get(n, 0) for n in numbers_in(call[2:4])], default=0)
+            read = numbers_in(call[2:4])
+            level = max([self._level.get(number, 0) for number in read], default=0)
             if isinstance(call.function, FixedSweep):
-                self._parts[call.result], level = {}, level | 1
+                self._parts[call.result] = {}
+                level = max(level, 2 * (written // _MOST_ELEMENTS)) | 1
+                written += sum(math.prod(shape) for shape, _ in call.function.launch.results)
             elif self._is_part(call):
                 self._parts[call.args[0].number][call.args[1]] = call.result
             elif self._is_view(call):
-                self._origins[call.result] = self._origin(call.args[0].number)
+                self._origins[call.result], read = self._origin(call.args[0].number), set()
             elif len(self._kinds) < _MOST_GLUE and (kind := kind_of(call, self._forms, real)):
                 self._kinds[call.result], level = kind, level | 1
             else:
                 level = in_python = max(in_python, level + level % 2)
             self._level[call.result] = level
+            self._last_read |= {n: max(level, self._last_read.get(n, 0)) for n in read}
         self._calls, self._later = sorted(calls, key=lambda call: self._level[call.result]), later
 
     def _origin(self, number: int) -> int:
@@ -81,61 +91,67 @@ class _Levels:
             has_sweep = any(call.result in self._parts for call in level)
             yield from self._as_chain(level) if has_sweep else level
 
-    def _reads(self, calls: Sequence[Call]) -> set[int]:
-        """The names that these calls read, apart from the views among them."""
-        return numbers_in([call[2:4] for call in calls if call.result not in self._origins])
+    def _sources(self, call: Call) -> set[int]:
+        return set(map(self._origin, numbers_in(call[2:4])))
 
     def _stages(self, level: list[Call]) -> list[list[Call]]:
         """The calls of each launch. Glue joins the first step of its kind that is late enough."""
         stages: list[list[Call]] = []
+        kinds: list[Kind | None] = []
         ready: dict[int, int] = {}  # the first stage that can read each name
         for call in level:
-            sources = map(self._origin, numbers_in(call[2:4]))
-            first, kind = (
-                max([ready.get(n, 0) for n in sources], default=0),
-                self._kinds.get(call.result),
-            )
-            if kind or call.result in self._parts:
-                fits = [kind and self._kinds.get(s[0].result) == kind for s in stages] + [True]
-                first = next(k for k in range(first, len(fits)) if fits[k])
-                stages += [[]] * (first == len(stages))
-                stages[first] = [*stages[first], call]
-                first += bool(kind and kind.size and self._forms[call.result].size == 1)  # a sum
-            ready[call.result] = first
+            first = max([ready.get(number, 0) for number in self._sources(call)], default=0)
+            if (kind := self._kinds.get(call.result)) and kind in kinds[first:]:
+                stages[first := kinds.index(kind, first)].append(call)
+            elif kind or call.result in self._parts:
+                first = len(stages)
+                stages.append([call])
+                kinds.append(kind)
+            is_total = kind is not None and kind.size > self._forms[call.result].size
+            ready[call.result] = first + is_total
         return stages
+
+    def _links(self, level: list[Call], here: set[int], outside: set[int]) -> list[Link]:
+        """The launches of a level, whose names are `here`. Python reads those in `outside`."""
+        threads = max(call.function.launch.parts for call in level if call.result in self._parts)
+        links, wanted = [], set(map(self._origin, outside))
+        for stage in reversed(self._stages(level)):
+            if kind := self._kinds.get(stage[0].result):
+                glue = Glue(kind, self._forms, self._origin)
+                for call in stage:
+                    glue.add(call)
+                links.append(glue.link(wanted, threads))
+            else:
+                links.append(self._sweep(stage[0], here))
+            wanted.update(*map(self._sources, stage))
+        return links[::-1]
 
     def _as_chain(self, level: list[Call]) -> Iterator[Call]:
         """Calls that make the arrays which Python will read, run the chain, and take views."""
-        here, stages = {call.result for call in level}, self._stages(level)
-        outside = self._later | self._reads([c for c in self._calls if c.result not in here])
-        threads = max(c.function.launch.parts for c in level if c.result in self._parts)
-        before: list[Call] = []
-        given: dict[Any, Name] = {}
-        for number in sorted(outside & here):
+        here = {call.result for call in level}
+        outside = {
+            n for n in here if n in self._later or self._last_read.get(n, 0) > self._level[n]
+        }
+        links, before = self._links(level, here, outside), list[Call]()
+        given: dict[int, Name] = {}
+        for number in sorted(outside):
             if (origin := self._origin(number)) in here and origin not in given:
                 given[origin] = self._allocate(number, before)
-        links = []
-        for position, stage in enumerate(stages):
-            if kind := self._kinds.get(stage[0].result):
-                glue, others = Glue(kind, self._forms, self._origin), stages[position + 1 :]
-                for call in stage:
-                    glue.add(call)
-                read = outside | self._reads([call for other in others for call in other])
-                links.append(glue.link(set(map(self._origin, read)), threads))
-            else:
-                links.append(self._sweep(stage[0], here))
-        for key, shape, *_ in (
-            o for link in links for o in (*link.operands, link.mask, link.saved) if o
-        ):
-            if isinstance(key, int) and key not in here and not (key in given and shape is None):
-                given[key] = Name(key) if shape is None else self._readable(key, before)
+        for link in links:
+            for key, shape, *_ in filter(None, (*link.operands, link.mask, link.saved)):
+                if (
+                    isinstance(key, int)
+                    and key not in here
+                    and not (key in given and shape is None)
+                ):
+                    given[key] = Name(key) if shape is None else self._readable(key, before)
         arrays = tuple(self._as_array(name, before) for name in given.values())
         run = Chain(links, list(given)).run
         yield from before
         yield Call(self._trace.new(None).name.number, run, arrays, {}, is_kept=True)
         for call in level:
             origin = self._origin(call.result)
-            if call.result in self._origins and origin not in here:
+            if origin not in here:
                 yield call
             elif origin in given:
                 yield from self._taken_from(given[origin], call.result)

@@ -8,7 +8,7 @@ import pytest
 import nnrnn
 from nnrnn import jit, value_and_grad
 from nnrnn.compiler import Chain
-from nnrnn.jitted import program
+from nnrnn.jitted import native, program
 from tests.jitted.test_jit import assert_same, forecast_error, smooth
 
 AROUND = [
@@ -100,6 +100,18 @@ def test_a_fixed_table_of_equal_numbers_is_read_whole():
         return nnrnn.scan(step, ids, np.zeros(1), weights={"table": np.ones(5000)})[0]
 
     np.testing.assert_allclose(jit(function)(np.array([[0, 4999, 2500]])), np.e)
+
+
+def test_a_long_row_of_loops_is_cut_into_chains_that_free_their_memory(calls, monkeypatch):
+    def function(a):
+        for _ in range(6):
+            a = looped(np.tanh(a), a)
+        return a.sum()
+
+    monkeypatch.setattr(native, "_MOST_ELEMENTS", 40)
+    a = np.random.default_rng(0).normal(size=(2, 9))
+    assert_same(jit(value_and_grad(function))(a), value_and_grad(function)(a))
+    assert calls.count(Chain.run) > 3
 
 
 def test_a_new_thread_count_is_followed(monkeypatch):

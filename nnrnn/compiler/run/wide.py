@@ -127,7 +127,7 @@ class WideProgram:
 
 def stateless_launch(trace: TracedStep, batch: int, length: int) -> Launch:
     """The launch of a step that has no state and no inner loop, with a thread for each row."""
-    program = WideProgram(trace, None)
+    program = WideProgram(trace, None, may_unroll=False)
     program.least_cycles = 1  # the threads are awake, and each has its rows in its own cache
     return program.launch(0, batch, length, batch * length, False, batch)
 
