@@ -84,7 +84,8 @@ def kind_of(call: Call, forms: dict[int, Form], real: np.dtype) -> Kind | None:
 
 def _piece_of(size: int) -> int:
     """How many elements of a large array to take at a time, or 0 if no number will do."""
-    piece = max(n for n in range(1, _PIECE + 1) if size % n == 0)
+    most = max(_PIECE, 2 * math.isqrt(size))  # so that a sum has few terms within and across pieces
+    piece = max(n for n in range(1, most + 1) if size % n == 0)
     return piece if piece >= 64 else size if size <= _LARGEST_WHOLE else 0
 
 

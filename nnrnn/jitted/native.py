@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ..autograd.trees import leaves
 from ..compiler import Chain, Link, Operand
 from .glue import Glue, Kind, in_memory, kind_of
 from .shortcuts import reshape, same
@@ -52,6 +53,9 @@ class _Levels:
         self._level: dict[int, int] = {}
         self._last_read: dict[int, int] = {}  # the level at which, by any call but a view
         in_python = 0  # calls in Python keep their order, since some draw numbers or raise errors
+        # Glue writes in C order, and a call such as `x.ravel("K")` could tell.
+        orders = {a.upper() for call in calls for a in leaves(call[2:4]) if isinstance(a, str)}
+        most_glue = _MOST_GLUE if orders.isdisjoint({"A", "K"}) else 0
         written = 0  # elements, by all sweeps so far
         for call in calls:
             read = numbers_in(call[2:4])
@@ -64,7 +68,7 @@ class _Levels:
                 self._parts[call.args[0].number][call.args[1]] = call.result
             elif self._is_view(call):
                 self._origins[call.result], read = self._origin(call.args[0].number), set()
-            elif len(self._kinds) < _MOST_GLUE and (kind := kind_of(call, self._forms, real)):
+            elif len(self._kinds) < most_glue and (kind := kind_of(call, self._forms, real)):
                 self._kinds[call.result], level = kind, level | 1
             else:
                 level = in_python = max(in_python, level + level % 2)

@@ -75,7 +75,7 @@ class Sweeps:
             launch = batches.launch(number)
             if program.heap() is None:
                 constants = list(map(stored, self._replayed(launch.shared, known)))
-            else:  # the setups of inner loops hold the addresses of the weights
+            else:
                 constants = trace.call_whole(partial(_with_setups, launch), weights, {}, False)
                 heaps[1:] = [trace.call_whole(program.heap, (), {}, False)]
             function = FixedSweep(launch, real, batches.saved, number == 1 and not self.is_guarded)
@@ -124,7 +124,10 @@ class Sweeps:
 
 
 def _with_setups(launch: Any, *weights: Array) -> list[Array]:
-    return [*launch.constants(weights), *weights]
+    """The constants, and then an array that owns all those whose addresses the setups hold."""
+    constants, owner = launch.constants(weights), np.empty(1, object)
+    owner[0] = constants, weights
+    return [*constants, owner]
 
 
 def _vetted(backward: Backward, inputs: Sequence[Array]) -> Any:

@@ -65,7 +65,7 @@ class Form(NamedTuple):
 
 def form_of(result: Any) -> Hashable:
     """How a result is nested, and the shape and dtype of each array in it."""
-    kinds = [(getattr(a, "shape", None), getattr(a, "dtype", None)) for a in leaves(result)]
+    kinds = [(getattr(a, "shape", None), getattr(a, "dtype", type(a))) for a in leaves(result)]
     return structure(result), *kinds
 
 
@@ -107,6 +107,8 @@ class Traced(Tracer):
         return self if is_array else self.call(np.asarray, (self,), {})
 
     def astype(self, dtype: Any, **options: Any) -> Any:
+        if options.get("copy", True) and self.dtype == dtype and not self.is_python_number:
+            return self.copy()
         return Tracer.astype(self.as_array() if self.is_python_number else self, dtype)
 
     def __getitem__(self, index: Any) -> Any:
@@ -203,6 +205,8 @@ class Trace:
         if key not in self._known:
             recipe = Recipe(function, args, kwargs)
             is_fixed = function in _FIXED_SHAPE or has_fixed_shape(recipe)
+            if function is operator.pow and all(type(example_of(a)) in (int, float) for a in args):
+                is_fixed = False  # in Python, the root of a negative number is complex
             self._known[key] = self.call_whole(function, args, kwargs, False, not is_fixed)
             if isinstance(self._known[key], Traced):
                 self.made_by[self._known[key].name.number] = recipe

@@ -114,6 +114,34 @@ def test_a_long_row_of_loops_is_cut_into_chains_that_free_their_memory(calls, mo
     assert calls.count(Chain.run) > 3
 
 
+def test_an_inner_loop_reads_a_weight_that_only_it_still_needs():
+    def outer(x, h, matrix):
+        step = lambda _, h, matrix: (h, np.tanh(h @ matrix))  # noqa: E731
+        h = nnrnn.scan(step, None, h + x, steps=2, weights={"matrix": matrix})[1]
+        return h, h
+
+    def function(matrix, xs):
+        weights = {"matrix": (matrix / 9).T}
+        small = lambda x, h, matrix: (h, h * matrix[0, 0] + x)  # noqa: E731
+        first = nnrnn.scan(small, xs[..., 0], np.zeros(2), weights=weights)[0]
+        return first, nnrnn.scan(outer, xs, np.zeros((2, 200)), weights=weights)[0]
+
+    rng = np.random.default_rng(0)
+    arguments = rng.normal(size=(200, 200)), rng.normal(size=(2, 30, 200))
+    assert_same(jit(function)(*arguments), function(*arguments))
+
+
+def test_what_depends_on_types_and_on_memory_is_as_in_numpy():
+    def function(a, number):
+        y = looped(a, a)
+        return (y.T * 2).ravel("K"), y * nnrnn.array([number**0.5, 1, 1]), a.astype(float)
+
+    fast, a = jit(function), np.random.default_rng(0).normal(size=(2, 3))
+    for number in 4.0, -4.0:
+        assert_same(got := fast(a, number), function(a, number))
+        assert not np.shares_memory(got[2], a)
+
+
 def test_a_new_thread_count_is_followed(monkeypatch):
     xs, fast = np.random.default_rng(0).normal(size=(32, 4000)), jit(forecast_error)
     woken = []
