@@ -16,7 +16,7 @@ from ..autograd.operation import snapshot
 from ..autograd.tensor import wrap
 from ..autograd.transforms.higher_order import gradients, variable
 from ..autograd.trees import CONTAINERS, leaves, map_leaves, members, rebuild
-from ..loop.traced.checks import shared_generators
+from ..loop.traced.checks import repeated_if_disturbed, shared_generators
 from ..seeding import using
 from ..trace import CellRuleError, CompileError
 from .draws import Logging
@@ -33,6 +33,7 @@ Program: TypeAlias = Callable[[Any, Any, dict[str, Any], list[Any]], Any]
 NO_MATCH = object()
 
 
+@repeated_if_disturbed
 def traced(
     function: Any, args: Any, kwargs: dict[str, Any], draws: list[Any], is_guarded: bool
 ) -> Program:

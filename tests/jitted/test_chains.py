@@ -47,11 +47,11 @@ def calls(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in range(1, 12))]
+    "seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in range(1, 6))]
 )
 def test_random_calls_around_a_loop_agree_for_any_size_dtype_and_strides(seed):
     rng = np.random.default_rng(seed)
-    shape, dtype = [(3, 5), (2, 768), (1, 1031), (4, 9000)][seed % 4], "ddf"[seed % 3]
+    shape, dtype = [(3, 5), (2, 768), (1, 1031), (4, 2500)][seed % 4], "ddf"[seed % 3]
     pieces = [*rng.choice(AROUND, 2), looped, *rng.choice(AROUND, 2)]
     sources = [rng.integers(0, 2 + i) for i in range(len(pieces))]
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import random
 import threading
 
 import numpy as np
@@ -384,3 +385,18 @@ def test_a_singular_matrix_spoils_only_its_own_gradient():
     for scale in 1.0, 0.0:
         matrices = np.array([np.eye(2), scale * np.eye(2)])
         assert_same(fast(matrices), function(matrices))
+
+
+@pytest.mark.parametrize("wrap", [jit, lambda function: function])
+def test_a_draw_by_another_thread_is_not_taken_for_the_steps_own(wrap):
+    others = [threading.Thread(target=random.random)]
+
+    def step(x, total):
+        for other in [others.pop() for _ in others]:
+            other.start()
+            other.join()
+        return total, total + x / 7
+
+    function = wrap(lambda xs: nnrnn.scan(step, xs, np.zeros(1))[1])
+    np.testing.assert_allclose(function(np.ones((1, 7))), 1)
+    assert not others

@@ -202,7 +202,8 @@ def test_memory_follows_the_steps_taken_and_is_given_back(use_layout, layout):
 @pytest.mark.parametrize("width", [1, 3000])
 def test_ctrl_c_stops_an_endless_loop(width):
     process = start_python(f"""
-        import numpy as np, nnrnn
+        import signal, numpy as np, nnrnn
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         def run(limit):
             nnrnn.while_loop(
                 lambda a, limit: a[:, 0] < limit, lambda a, limit: np.sin(a) + a + 2,

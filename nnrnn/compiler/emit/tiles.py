@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from .gemm import transposed
-from .vector import I64, offset, prefetch, read_at, read_some, shuffle, write_at, write_some
+from .vector import I32, I64, offset, prefetch, read_at, read_some, shuffle, write_at, write_some
 
 
 def smaller(builder: Any, a: Any, b: Any) -> Any:
@@ -26,6 +26,9 @@ def joined(builder: Any, pieces: list[Any]) -> Any:
 def in_pieces(builder: Any, vector: Any, lanes: int) -> list[Any]:
     """The inverse of `joined`."""
     starts = range(0, vector.type.count, lanes)
+    if lanes == 1:  # LLVM 22 can abort on a shuffle that gives a single lane
+        kind = ir.VectorType(vector.type.element, 1)
+        return [builder.bitcast(builder.extract_element(vector, I32(k)), kind) for k in starts]
     return [shuffle(builder, vector, vector, [*range(k, k + lanes)]) for k in starts]
 
 

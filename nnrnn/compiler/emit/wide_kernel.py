@@ -10,7 +10,7 @@ from numba.core import cgutils
 from ..plan.wide_loop import Line, Walk, WideLoop
 from . import target
 from .operations import Operations
-from .tiles import smaller
+from .tiles import in_pieces, smaller
 from .vector import (
     I32,
     I64,
@@ -20,7 +20,6 @@ from .vector import (
     prefetch,
     read_at,
     read_some,
-    shuffle,
     size_of,
     write_at,
     write_some,
@@ -253,13 +252,14 @@ class WideKernel:
         address = offset(self.builder, start, position, self._itemsize(number))
         return self.ops.read_one(address, line.dtype)
 
-    def _write_one(self, line: Line, address: Any, value: Any, lane: int = 0) -> None:
-        ops = Operations(self.builder, self.code.real, 1)
-        value = shuffle(self.builder, value, value, [lane])
+    def _write_one(self, line: Line, address: Any, value: Any) -> None:
+        """Write the first lane of `value`."""
+        builder, ops = self.builder, Operations(self.builder, self.code.real, 1)
+        value = builder.bitcast(builder.extract_element(value, I32(0)), ops.type_of(line.dtype))
         if line.adds_to_memory:
             old = ops.read_one(address, line.dtype)
             value = ops.combine(str(line.combine), line.dtype, old, value)
-        write_at(self.builder, address, ops.before_store(value, line.dtype))
+        write_at(builder, address, ops.before_store(value, line.dtype))
 
     def _store(self, number: int, line: Line, value: Any) -> None:
         builder, ops = self.builder, self.ops
@@ -284,6 +284,6 @@ class WideKernel:
 
     def _write_each(self, line: Line, addresses: Any, value: Any) -> None:
         """One lane at a time, since several may have the same address."""
-        for lane, address in enumerate(addresses):
+        for lane, piece in enumerate(in_pieces(self.builder, value, 1)):
             with self.builder.if_then(self.builder.icmp_signed("<", I64(lane), self.count)):
-                self._write_one(line, address, value, lane)
+                self._write_one(line, addresses[lane], piece)

@@ -33,6 +33,7 @@ from .checks import (
     differs_each_time,
     no_random_numbers,
     real_rows,
+    repeated_if_disturbed,
     results_by_running,
 )
 from .compiled import CompiledEngine
@@ -121,10 +122,14 @@ def checked(loop: Loop, quiet: bool) -> tuple[Loop, Checked]:
     found = _tables.steps.get(signature) if loop.step.key else _follow(loop, signature, quiet)
     if found is None or not found.fits(loop.inputs.weights):
         loop, found = _look_further(loop, signature, quiet)
-    if (results := found.results) is None:
-        with _trying(loop):
-            results = results_by_running(loop)
+    results = _results_by_running(loop) if found.results is None else found.results
     return Loop(*loop[:4], results), found
+
+
+@repeated_if_disturbed
+def _results_by_running(loop: Loop) -> list[Result]:
+    with _trying(loop):
+        return results_by_running(loop)
 
 
 def _look_further(loop: Loop, signature: Hashable, quiet: bool) -> tuple[Loop, Checked]:
@@ -259,6 +264,7 @@ def _trying(loop: Loop) -> Iterator[None]:
         raise
 
 
+@repeated_if_disturbed
 def _learn(loop: Loop, signature: Hashable) -> Checked:
     """Check a step that seems to be new, and remember it."""
     if len(_tables.steps) >= _MOST_STEPS or _tables.size > _MOST_BYTES:

@@ -10,7 +10,7 @@ A step that cannot be traced is tried on a few of its real rows instead.
 """
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
@@ -21,9 +21,9 @@ from ...autograd import Array, data_of, needs_grad
 from ...autograd.gradients import read_only
 from ...autograd.trees import Branch, leaves, walk
 from ...seeding import generator, seeded
-from ...trace import CellRuleError, Tracing
+from ...trace import CellRuleError, CompileError, Tracing
 from ...trace.errors import OVERWRITING, Unfinished, broken, reads_overwritten
-from ...trace.graph import nodes_of
+from ...trace.graph import T, nodes_of
 from ...trace.unbatched import Unbatched, ancestors
 from ..step import Arrays, Inputs, Loop, Result, precision_of
 from .sweeps import tracers_for
@@ -254,6 +254,22 @@ def shared_generators() -> Any:
     """A value that changes with every draw from `np.random` or `random`."""
     legacy = np.random.get_state(legacy=False)["state"]  # noqa: NPY002
     return legacy["pos"], legacy["key"][0], random.getstate()
+
+
+def repeated_if_disturbed(check: Callable[..., T]) -> Callable[..., T]:
+    """Another thread may draw from the shared generators during `check`, but not at every try."""
+
+    def repeated(*args: Any) -> T:
+        for _ in range(5):
+            before = shared_generators()
+            try:
+                return check(*args)
+            except (CellRuleError, CompileError):
+                if shared_generators() == before:
+                    raise
+        return check(*args)
+
+    return repeated
 
 
 @contextmanager
