@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import compiler
+from ..autograd.sparse import Sparse
 from ..autograd.trees import leaves, map_leaves
 from ..blas import sum_of_squares
 from ..compiler import Link, Operand
 from ..trace import CompileError, Sweep, TracedStep, Tracing
 from ..trace.batched import Batched
 from ..trace.graph import nodes_of
+from ..trace.tracer import added_at
 from ..trace.unbatched import Total, Unbatched
 from .shortcuts import reshape
 from .tape import added_up, refuse_nan
@@ -31,7 +33,7 @@ _SUMS = {np.add.reduce, sum_of_squares}
 # Nothing here raises an error that depends on values, as `np.linalg` does.
 _ON_SMALL: set[Any] = {operator.getitem, operator.matmul, np.matmul, np.where, np.sum, np.mean}
 _ON_SMALL |= {reshape, np.transpose, np.swapaxes, np.expand_dims, np.squeeze, np.astype}
-_ON_SMALL |= {np.stack, np.concatenate, added_up, refuse_nan}
+_ON_SMALL |= {np.stack, np.concatenate, added_at, added_up, refuse_nan}
 
 
 class Kind(NamedTuple):
@@ -135,9 +137,10 @@ class Glue:
         dtype = self._forms[call.result].dtype
         if function in _COPIES or (self._piece and function is np.broadcast_to):
             result = args[0].astype(dtype)
-        elif function is added_up:
-            zeros = np.broadcast_to(args[0].values.reshape(-1)[0], self._shape(call.result))
-            result = added_up(zeros, *args)
+        elif function in (added_at, added_up):
+            start, parts = (0, args) if function is added_up else (args[0], [Sparse(*args[1:])])
+            like = np.broadcast_to(parts[0].values.reshape(-1)[0], self._shape(call.result))
+            result = start + added_up(like, *parts)
         elif function is sum_of_squares:
             result = np.sum(args[0] * args[0])
         elif function is np.add.reduce:

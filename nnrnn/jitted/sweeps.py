@@ -116,8 +116,9 @@ class Sweeps:
 
         for value in ancestors(outputs):
             if id(value) not in values and value.recipe:
-                function, *arguments = value.recipe
-                values[id(value)] = self.trace.call(function, *map_leaves(logged, arguments))
+                args, kwargs = map_leaves(logged, value.recipe[1:])
+                # Each call checks the step's own guards, so these shapes need no further check.
+                values[id(value)] = self.trace.call(value.recipe.function, args, kwargs, True)
             elif id(value) not in values:
                 values[id(value)] = self.trace.new(value.example, is_constant=True)
         return list(map(logged, outputs))

@@ -193,8 +193,11 @@ class Trace:
             return self._known[key].name
         return value
 
-    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Log a NumPy call, unless it has been made before or its result is a constant."""
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any], is_fixed: bool = False) -> Any:
+        """Log a NumPy call, unless it has been made before or its result is a constant.
+
+        With `is_fixed`, the caller vouches that the shape of that result will not change.
+        """
         if (quicker := shortcut(self, function, args, kwargs)) is not None:
             return quicker
         names = [self.name_of(value) for value in leaves((args, kwargs))]
@@ -204,7 +207,7 @@ class Trace:
         key = function, structure((args, kwargs)), *map(_identity, names)
         if key not in self._known:
             recipe = Recipe(function, args, kwargs)
-            is_fixed = function in _FIXED_SHAPE or has_fixed_shape(recipe)
+            is_fixed = is_fixed or function in _FIXED_SHAPE or has_fixed_shape(recipe)
             if function is operator.pow and all(type(example_of(a)) in (int, float) for a in args):
                 is_fixed = False  # in Python, the root of a negative number is complex
             self._known[key] = self.call_whole(function, args, kwargs, False, not is_fixed)

@@ -76,6 +76,16 @@ def test_a_likelihood_and_its_gradient_are_one_native_call(calls):
     assert calls.count(Chain.run) == 1
 
 
+def test_a_step_that_indexes_its_weights_is_one_native_call_too(calls):
+    def loss(w, xs):
+        step = lambda x, h, w: (h, w[0] * np.tanh(h) + w[[1, 1, 2]].sum() * x)  # noqa: E731
+        return (nnrnn.scan(step, xs, np.zeros(1), weights={"w": w})[0] ** 2).sum()
+
+    arguments = np.array([0.5, 0.2, 0.1]), np.random.default_rng(0).normal(size=(1, 50))
+    assert_same(jit(value_and_grad(loss))(*arguments), value_and_grad(loss)(*arguments))
+    assert {function.__name__ for function in calls} == {"empty", "run", "same"}
+
+
 def test_a_masked_loop_leaves_zeros_where_an_earlier_call_left_numbers(use_layout, calls):
     use_layout("wide")
     point = tuple(np.random.default_rng(0).normal(size=(2, 3, 6)))

@@ -400,3 +400,13 @@ def test_a_draw_by_another_thread_is_not_taken_for_the_steps_own(wrap):
     function = wrap(lambda xs: nnrnn.scan(step, xs, np.zeros(1))[1])
     np.testing.assert_allclose(function(np.ones((1, 7))), 1)
     assert not others
+
+
+def test_a_shape_that_depends_on_a_steps_weights_is_never_stale():
+    def loss(w, xs):
+        step = lambda x, h, w: (h, np.tanh(h + x * w[w > 0].mean()))  # noqa: E731
+        return nnrnn.scan(step, xs, np.zeros(2), weights={"w": w})[0].sum()
+
+    fast, xs = jit(value_and_grad(loss)), rng.normal(size=(2, 5))
+    for w in np.array([[1.0, 2, -3], [1, -2, 3], [1, 2, 3], [-1, -2, 3]]):
+        assert_same(fast(w, xs), value_and_grad(loss)(w, xs))

@@ -252,8 +252,8 @@ def differs_each_time() -> NoReturn:
 
 def shared_generators() -> Any:
     """A value that changes with every draw from `np.random` or `random`."""
-    legacy = np.random.get_state(legacy=False)["state"]  # noqa: NPY002
-    return legacy["pos"], legacy["key"][0], random.getstate()
+    _, key, position, has_spare_normal, _ = np.random.get_state()  # noqa: NPY002
+    return key[0], position, has_spare_normal, random.getstate()
 
 
 def repeated_if_disturbed(check: Callable[..., T]) -> Callable[..., T]:
