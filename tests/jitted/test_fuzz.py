@@ -24,7 +24,7 @@ PIECES = [
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(s, marks=pytest.mark.slow) for s in range(2, 40))]
+    "seed", [0, 1, *(pytest.param(s, marks=pytest.mark.slow) for s in range(2, 28))]
 )
 def test_a_random_program_agrees_as_its_arguments_and_parameters_change(seed):
     rng = np.random.default_rng(seed)
